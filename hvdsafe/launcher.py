@@ -1,0 +1,71 @@
+"""What the launcher's environment says about this process, before Horovod can."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+
+# Slurm is last: under mpirun inside an allocation, its variables describe the batch script.
+_RANK_AND_SIZE = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_SCHEDULER_JOB = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_LAUNCH_IDENTITY = ("PMIX_NAMESPACE", "SLURM_STEP_ID", "HOROVOD_GLOO_RENDEZVOUS_PORT", *_SCHEDULER_JOB)
+
+
+def rank_and_size() -> tuple[int, int]:
+    for rank, size in _RANK_AND_SIZE:
+        with contextlib.suppress(KeyError, ValueError):
+            if 0 <= int(os.environ[rank]) < int(os.environ[size]):
+                return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
+
+
+def uses_gloo() -> bool:
+    return os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
+
+
+def is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC", "0") not in ("", "0")
+
+
+def pmi_socket() -> int | None:
+    """The descriptor whose closing tells MPICH's launcher that this rank has died."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        descriptor = int(os.environ["PMI_FD"])
+        if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+            return descriptor
+    return None
+
+
+def launch_key() -> str:
+    """The same on all ranks of one launch, and different between launches that run at the same time."""
+    if rank_and_size()[1] == 1:
+        return secrets.token_hex(4)
+    parts = [os.environ.get(name, "") for name in _LAUNCH_IDENTITY] + [_hydra_address()]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:8]
+
+
+def _hydra_address() -> str:
+    # Hydra exports no job id, but all its proxies are told the same address to call back.
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid > 1 and "PMI_RANK" in os.environ:
+            if found := re.search(rb"--control-port\0([^\0]+)", Path(f"/proc/{pid}/cmdline").read_bytes()):
+                return found[1].decode()
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return ""
+
+
+def new_job_name() -> str:
+    scheduler_id = next((os.environ[name] for name in _SCHEDULER_JOB if os.environ.get(name)), "")
+    parts = (re.sub(r"[^\w.]", "_", scheduler_id)[:40], time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2))
+    return "-".join(filter(None, parts))

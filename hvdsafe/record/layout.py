@@ -1,0 +1,107 @@
+"""Where things are in the flight record.
+
+Counters are aligned 64-bit words with one writer each. Everything longer is a frame with a checksum, so that a reader
+notices a half-written one without any lock.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import struct
+import zlib
+from typing import NamedTuple
+
+
+class Doing(str, enum.Enum):
+    PYTHON = "python"  # outside every call that hvdsafe knows
+    CALL = "call"  # Session.run or a tf.function
+    COLLECTIVE = "collective"  # an eager Horovod op
+    VOTE = "vote"  # a barrier or vote of hvdsafe's
+    INPUT = "input"
+    GPU_SYNC = "gpu_sync"
+    SHUTDOWN = "shutdown"
+
+
+class Phase(enum.IntEnum):
+    LOADING = 0  # before hvd.init
+    INIT = 1
+    RUNNING = 2
+    EXITING = 3  # the main program is over; threads are joined and exit handlers run
+    FINALIZING = 4  # Python is done; MPI_Finalize and destructors remain
+
+
+# Traits of an activity.
+COLLECTIVE = 1  # cannot finish without other ranks
+REDUCES = 2  # averages or sums, as a training step does
+FIRST_RUN = 4  # has never finished, so it may be compiling
+NATIVE = 8  # runs inside the framework, where computing is no sign of life
+
+# Words of the header.
+STEPS, MONITOR_TICKS = range(2)
+HEADER_SIZE = 64
+
+# Each thread has a slot: these words, then the frame of its current activity. Slot 0 is the training thread's.
+LOCAL_CALLS, COLLECTIVES, REDUCTIONS, BATCHES, FAILED_COLLECTIVES, VOTES_BEGUN, FAILED_CALLS = range(7)
+SLOT_WORDS_SIZE = 64
+ACTIVITY_SIZE = 448
+SLOT_SIZE = SLOT_WORDS_SIZE + ACTIVITY_SIZE
+SLOTS = 16
+
+
+class Cell(NamedTuple):
+    offset: int
+    size: int
+
+
+NOTES = Cell(HEADER_SIZE + SLOTS * SLOT_SIZE, 4096)
+SECTIONS = Cell(sum(NOTES), 16384)
+FACTS = Cell(sum(SECTIONS), 65536)
+SIZE = sum(FACTS)
+
+_FRAME_HEAD = struct.Struct("<II")
+FRAME_OVERHEAD = _FRAME_HEAD.size
+_ACTIVITY_HEAD = struct.Struct("<BBd")
+_DOINGS = list(Doing)
+MAX_NAME_BYTES = 200
+
+
+def frame(payload: bytes) -> bytes:
+    return _FRAME_HEAD.pack(zlib.crc32(payload), len(payload)) + payload
+
+
+def unframe(raw: bytes) -> bytes | None:
+    """The payload, or None if the frame is torn. Untouched memory is a valid empty frame."""
+    checksum, length = _FRAME_HEAD.unpack_from(raw)
+    payload = raw[FRAME_OVERHEAD : FRAME_OVERHEAD + length]
+    return payload if len(payload) == length and zlib.crc32(payload) == checksum else None
+
+
+class Activity:
+    """What a thread is doing. It is encoded once, so that entering it is a single copy."""
+
+    __slots__ = ("among", "counter", "doing", "encoded", "name", "timeout", "traits")
+
+    def __init__(
+        self, doing: Doing, name: str = "", traits: int = 0, timeout: float = math.inf, among: str = ""
+    ) -> None:
+        self.doing, self.name, self.traits, self.timeout = doing, name, traits, timeout
+        self.among = among  # the packed ranks of a process set; empty for all ranks
+        if doing is Doing.INPUT:
+            self.counter = BATCHES
+        else:
+            self.counter = REDUCTIONS if traits & REDUCES else COLLECTIVES if traits & COLLECTIVE else LOCAL_CALLS
+        text = among[:200].encode() + b"\0" + name.encode(errors="backslashreplace")[:MAX_NAME_BYTES]
+        self.encoded = frame(_ACTIVITY_HEAD.pack(_DOINGS.index(doing), traits, timeout) + text).ljust(ACTIVITY_SIZE)
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Activity | None:
+        payload = unframe(raw)
+        if not payload:
+            return None if payload is None else IDLE
+        doing, traits, timeout = _ACTIVITY_HEAD.unpack_from(payload)
+        among, _, name = payload[_ACTIVITY_HEAD.size :].decode(errors="ignore").partition("\0")
+        return cls(_DOINGS[doing], name, traits, timeout, among)
+
+
+IDLE = Activity(Doing.PYTHON)

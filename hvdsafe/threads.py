@@ -1,0 +1,36 @@
+"""Threads that can be abandoned, for calls that may never return."""
+
+from __future__ import annotations
+
+import threading
+from concurrent import futures
+from typing import Callable, TypeVar
+
+T = TypeVar("T")
+NAME_PREFIX = "hvdsafe-"
+
+
+def start(name: str, work: Callable[[], T]) -> futures.Future[T]:
+    """Runs `work` on a daemon thread. An executor would not do: it joins its threads at exit."""
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - handed to whoever waits for the result
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name=NAME_PREFIX + name, daemon=True).start()
+    except RuntimeError as error:  # out of threads, or the interpreter is exiting
+        future.set_exception(error)
+    return future
+
+
+def finishes(future: futures.Future[T], seconds: float) -> bool:
+    return bool(futures.wait([future], min(max(seconds, 0.0), threading.TIMEOUT_MAX)).done)
+
+
+def result_within(future: futures.Future[T], seconds: float) -> T | None:
+    """The result, or None if the work failed or is not done in time."""
+    return future.result() if finishes(future, seconds) and future.exception() is None else None
