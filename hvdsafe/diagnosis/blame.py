@@ -1,0 +1,67 @@
+"""Given that the job is not moving: whose fault is it?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hvdsafe.diagnosis.roles import Job, Role, describe
+from hvdsafe.diagnosis.state import RankState
+from hvdsafe.diagnosis.verdict import Cause, Verdict, ranks_of
+from hvdsafe.record.layout import Doing
+from hvdsafe.text import duration, name_ranks, ranks_do
+
+
+def blame(job: Job, candidates: Sequence[RankState], why: str) -> Verdict:
+    """Picks among `candidates`, the strongest evidence first."""
+
+    def having(role: Role) -> list[RankState]:
+        return [state for state in candidates if job.roles[state.rank] is role]
+
+    if lost := having(Role.LOST):
+        heard = job.now - max(state.seen_at for state in lost)
+        news = f"nothing heard from {name_ranks(ranks_of(lost))}"
+        news += f" for {duration(heard)}" if heard < float("inf") else " at any time"
+        return Verdict(Cause.UNREACHABLE, ranks_of(lost), f"{why}; {news}")
+    # Any rank may touch a disk for a moment, so disk sleep counts only against those that others wait for.
+    frozen = [state for state in candidates if state.held == "stopped"]
+    if frozen := frozen or [state for state in having(Role.ON_ITS_OWN) if state.held]:
+        how = "stopped by a signal or a debugger" if frozen[0].held == "stopped" else "in uninterruptible disk sleep"
+        return Verdict(Cause.FROZEN, ranks_of(frozen), f"{why}; the process is {how}")
+    if on_their_own := having(Role.ON_ITS_OWN):
+        return _blame_stuck(on_their_own, why)
+    if undecided := having(Role.UNDECIDED):
+        if len(undecided) == 1:
+            return _blame_stuck(undecided, why)
+        return Verdict(Cause.UNKNOWN, (), why, suspects=ranks_of(undecided))
+    waiting = job.having(Role.WAITING)
+    if mismatch := blame_mismatch(job, waiting):
+        return mismatch._replace(why=f"{why}; {mismatch.why}")
+    if len(job.states) == 1:
+        return _blame_stuck(job.states, why)
+    return Verdict(Cause.UNKNOWN, (), f"{why}; every rank has arrived, yet none gets on", suspects=ranks_of(waiting))
+
+
+def _blame_stuck(stuck: Sequence[RankState], why: str) -> Verdict:
+    for_input = all(state.doing is Doing.INPUT for state in stuck)
+    return Verdict(Cause.INPUT_STALL if for_input else Cause.STUCK, ranks_of(stuck), why)
+
+
+def blame_mismatch(job: Job, waiting: Sequence[RankState]) -> Verdict | None:
+    """If these ranks wait in different collectives, blames all but the largest side."""
+    by_place: dict[tuple[str, str, str], list[RankState]] = defaultdict(list)
+    for state in waiting:
+        owed = job.owed(state) if state.doing is not Doing.VOTE else None
+        by_place[describe(state), state.among, owed or ""].append(state)
+    if len(by_place) < 2:
+        return None
+    places = sorted(by_place, key=lambda place: (-len(by_place[place]), place))
+    sides = [by_place[place] for place in places]
+    told = [
+        f"{ranks_do(ranks_of(side), 'is', 'are')} in {name}" + (f" without submitting {owed}" if owed else "")
+        for (name, _, owed), side in zip(places[:4], sides)
+    ]
+    why = ", but ".join(told[:2]) + "".join(f"; {more}" for more in told[2:])
+    if len(sides[0]) == len(sides[1]):
+        return Verdict(Cause.MISMATCH, (), why, suspects=ranks_of(waiting))
+    return Verdict(Cause.MISMATCH, ranks_of(state for side in sides[1:] for state in side), why)

@@ -1,0 +1,156 @@
+"""What needs no deadline: deaths, exceptions, different barriers, and a rank that left too soon."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from hvdsafe.diagnosis import state as failures
+from hvdsafe.diagnosis.blame import blame_mismatch
+from hvdsafe.diagnosis.roles import Job, Role
+from hvdsafe.diagnosis.state import NEVER, RankState
+from hvdsafe.diagnosis.verdict import Cause, Verdict, ranks_of
+from hvdsafe.record.layout import Doing, Phase
+from hvdsafe.text import name_ranks, ranks_do
+
+_ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_INTERRUPTED_STATUSES = {status for number in _ASKED_TO_END for status in (-number, 128 + number)}
+# Troubles this soon after SIGTERM or Ctrl-C are its effects. Schedulers send SIGKILL after 30 to 120 s.
+_AFTERMATH = 150.0
+# Ranks that are killed this close together were killed by one hand.
+TOGETHER = 0.1
+# A rank that is finishing the last collective needs this long at most, once a peer has finished it.
+_LAST_COLLECTIVE = 2.0
+_FAILURE_CAUSES = {
+    failures.EXCEPTION: Cause.EXCEPTION,
+    failures.REQUESTED: Cause.REQUESTED,
+    failures.GPU_FAULT: Cause.GPU_ERROR,
+}
+
+
+def died_violently(state: RankState) -> bool:
+    return state.dead and state.phase is not Phase.FINALIZING and state.status != 0
+
+
+def vanished(state: RankState) -> bool:
+    """It reported success without shutting down, as `os._exit(0)` does."""
+    return state.dead and state.status == 0 and state.left_at == NEVER and state.phase is not Phase.FINALIZING
+
+
+def _trouble_at(state: RankState) -> float:
+    """When the rank first went wrong by itself; NEVER if it has not."""
+    if state.failure in _FAILURE_CAUSES or state.failure == failures.INTERRUPT:
+        return state.failed_at
+    return state.died_at if died_violently(state) and not state.failure else NEVER
+
+
+def _was_interrupted(state: RankState) -> bool:
+    return state.failure == failures.INTERRUPT or (not state.failure and state.status in _INTERRUPTED_STATUSES)
+
+
+def interruption(job: Job) -> RankState | None:
+    """The rank that shows that the job was told to end, if that came before every other trouble."""
+    events = [(at, state) for state in job.states if (at := _trouble_at(state)) > NEVER]
+    events += [(state.left_at, state) for state in job.states if state.left_at > NEVER and not events]
+    if not events:
+        return None
+    at, first = min(events, key=lambda event: event[0])
+    if first.failure == failures.REQUESTED:
+        return None
+    if _was_interrupted(first) or any(at - _AFTERMATH <= state.signalled_at <= at for state in job.states):
+        return first
+    all_killed = all(state.status == first.status and 0 <= state.died_at - at <= TOGETHER for state in job.states)
+    return first if all_killed and len(job.states) > 1 and _maybe_killed(first) else None
+
+
+def _maybe_killed(state: RankState) -> bool:
+    return state.dead and state.status in (None, -signal.SIGKILL) and not state.oom_killed
+
+
+def first_trouble(job: Job) -> Verdict | None:
+    troubled = [state for state in job.states if _trouble_at(state) > NEVER]
+    if not troubled:
+        return None
+    at = min(map(_trouble_at, troubled))
+    # Ties are broken by what happened, never by rank number.
+    first = min((state for state in troubled if _trouble_at(state) == at), key=_signature)
+    if first.failure in _FAILURE_CAUSES:
+        alike = [state for state in troubled if _signature(state) == _signature(first)]
+        status = 1 if first.failure == failures.EXCEPTION else None
+        return Verdict(_FAILURE_CAUSES[first.failure], ranks_of(alike), first.failure_text, final=True, status=status)
+    if _maybe_killed(first) and job.now - at < TOGETHER:
+        return None
+    alike = [state for state in troubled if _signature(state) == _signature(first) and state.died_at - at <= TOGETHER]
+    return Verdict(Cause.CRASH, ranks_of(alike), _how_it_died(first), final=True, status=exit_status(first))
+
+
+def _signature(state: RankState) -> tuple[str, str, int]:
+    return state.failure, state.failure_text, 0 if state.failure else state.status or 0
+
+
+def exit_status(state: RankState) -> int | None:
+    """The rank's own status as a shell shows it; None where it is unknown or would mean success."""
+    if not state.status:
+        return None
+    return 128 - state.status if state.status < 0 else state.status
+
+
+def _how_it_died(state: RankState) -> str:
+    if state.oom_killed:
+        return "it was killed by SIGKILL as the kernel's out-of-memory killer struck on its host"
+    if state.status is None:
+        return "its process vanished without shutting down"
+    if state.status > 0:
+        return f"it exited with status {state.status} without shutting down"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"it was killed by {names.get(-state.status, f'signal {-state.status}')}"
+
+
+def different_votes(job: Job) -> Verdict | None:
+    met = [state for state in job.states if state.failure == failures.MISMATCH]
+    verdict = blame_mismatch(job, [state for state in job.present if state.doing is Doing.VOTE]) if met else None
+    return verdict and verdict._replace(final=True)
+
+
+def early_exit(job: Job) -> Verdict | None:
+    echoing = [state for state in job.states if state.failure == failures.ECHO]
+    finished = [state for state in job.states if state.finished and state.failure != failures.ECHO]
+    gone = [state for state in finished if not died_violently(state)]
+    if not gone:
+        # Only echoes, and no sign of their source: the first of them is all there is to show.
+        first = min(echoing, key=lambda state: (state.failed_at, state.failure_text), default=None)
+        if first is None or job.now - first.failed_at < _LAST_COLLECTIVE:
+            return None
+        return Verdict(Cause.UNKNOWN, (), first.failure_text, ranks_of(echoing), final=True, status=1)
+    left_at = min(map(_gone_at, gone))
+    votes = min(state.votes for state in gone)
+    killed = [state for state in finished if died_violently(state) and state.collective]
+    any_vanished = any(map(vanished, gone))
+    waiting = [state for state in job.having(Role.WAITING) if _needs(state, votes, left_at, any_vanished)]
+    needing = echoing + killed + waiting
+    if not needing:
+        return None
+    # A peer that caught the error and left too did so later.
+    first_gone = [state for state in gone if _gone_at(state) - left_at <= TOGETHER or not state.retrying]
+    return blame_early_exit(first_gone, needing)._replace(final=True)
+
+
+def _gone_at(state: RankState) -> float:
+    return next(at for at in (state.left_at, state.died_at, state.seen_at) if at > NEVER)
+
+
+def _needs(state: RankState, votes_of_gone: int, left_at: float, any_vanished: bool) -> bool:
+    if state.among or state.phase is Phase.INIT:
+        return False
+    if state.doing is Doing.VOTE:
+        return state.votes > votes_of_gone
+    # Horovod fails its collectives once a rank has shut it down, but not if the rank just vanished.
+    return any_vanished and state.seen_at - max(left_at, state.since) > _LAST_COLLECTIVE
+
+
+def blame_early_exit(gone: Sequence[RankState], needing: Sequence[RankState]) -> Verdict:
+    statuses = {status for state in gone if (status := exit_status(state))}
+    how = f" with exit status {max(statuses)}" if statuses else ""
+    others = ranks_do(ranks_of(needing), "still needs", "still need")
+    why = f"{name_ranks(ranks_of(gone))} ended{how} after step {max(s.step for s in gone)}, but {others} all ranks"
+    return Verdict(Cause.EARLY_EXIT, ranks_of(gone), why, status=max(statuses, default=None))

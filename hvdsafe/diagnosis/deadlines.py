@@ -1,0 +1,179 @@
+"""What takes time to be sure of: hard deadlines, a job gone quiet, and a rank that is busy for too long."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from hvdsafe.diagnosis.blame import blame
+from hvdsafe.diagnosis.certain import blame_early_exit, exit_status
+from hvdsafe.diagnosis.roles import Job, Role, describe
+from hvdsafe.diagnosis.state import NEVER, RankState
+from hvdsafe.diagnosis.verdict import Cause, Verdict, ranks_of
+from hvdsafe.record.layout import Doing, Phase
+from hvdsafe.text import duration, name_ranks, ranks_do, unpack_ranks
+
+# After Ctrl-C or SIGTERM: how long ranks may show nothing, and how long if they can only wait for the dead.
+_WIND_DOWN = 30.0
+_WIND_DOWN_WAITING = 2.0
+
+
+def quiet_for(job: Job) -> float:
+    """How long no rank has shown progress or a sign of life. Zero while the whole job is suspended.
+
+    One quiet rank proves nothing while another works: it may wait for that one in a way that hvdsafe cannot see,
+    such as polling for a file or in a barrier of mpi4py's.
+    """
+    running = [state.active_at for state in job.present if state.held != "stopped"]
+    if not running and any(state.dead for state in job.states):
+        running = [state.died_at for state in job.states if state.dead and job.present]
+    return job.now - max(running, default=job.now)
+
+
+def is_unwatched(job: Job, lost: RankState, synced_at: float) -> bool:
+    """Collectives went on after its monitor fell silent, so the rank was still there and only the link is down."""
+    return synced_at > lost.seen_at + job.limits.silence or (lost.seen_at == NEVER and synced_at > NEVER)
+
+
+def gone_quiet(job: Job) -> Verdict | None:
+    quiet = quiet_for(job)
+    if not job.present or quiet <= 0:
+        return None
+    limit, reason = quiet_limit(job)
+    if quiet < limit:
+        return None
+    why = f"no progress and no sign of life for {duration(quiet)} ({reason})"
+    if any(state.phase <= Phase.INIT for state in job.present):
+        return _blame_start(job, why)
+    synced_at = max(state.synced_at for state in job.states)
+    unwatched = {state.rank for state in job.having(Role.LOST) if is_unwatched(job, state, synced_at)}
+    if unwatched and quiet < job.limits.busy_timeout and not job.having(Role.ON_ITS_OWN):
+        return None  # they may be working, for all that is known here
+    return name_culprits(job, why, ignoring=unwatched if job.having(Role.ON_ITS_OWN) else set())
+
+
+def _is_ending(job: Job) -> bool:
+    return bool(job.having(Role.FINISHED)) and not job.having(Role.WAITING)
+
+
+def quiet_limit(job: Job) -> tuple[float, str]:
+    if _is_ending(job):
+        # Without a hook, a rank that is still training cannot be told from one that hangs.
+        if any(
+            math.isinf(state.allowance) and not state.finished and state.phase is Phase.RUNNING for state in job.present
+        ):
+            return math.inf, ""
+        return job.limits.exit_timeout, f"exit_timeout is {duration(job.limits.exit_timeout)}"
+    if any(state.held == "stopped" for state in job.present) and not any(state.starting for state in job.present):
+        return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
+    awaited = job.having(Role.ON_ITS_OWN, Role.UNDECIDED) or job.present
+    return max((state.allowance, state.allowance_reason) for state in awaited)
+
+
+def name_culprits(job: Job, why: str, ignoring: set[int]) -> Verdict:
+    candidates = [state for state in job.states if state.rank not in ignoring]
+    verdict = blame(job, candidates, why)
+    if verdict.cause in (Cause.UNREACHABLE, Cause.FROZEN):
+        return verdict
+    working = job.having(Role.ON_ITS_OWN, Role.UNDECIDED)
+    if _is_ending(job):
+        finished = name_ranks(ranks_of(job.having(Role.FINISHED)))
+        if working or len(job.present) < len(job.states) or len(job.states) == 1:
+            return Verdict(Cause.EXIT_TIMEOUT, ranks_of(working or job.present), f"{finished} finished, then {why}")
+        return Verdict(Cause.EXIT_TIMEOUT, (), f"all ranks finished, then {why}", suspects=ranks_of(job.present))
+    leaving = list(filter(_is_leaving, job.states))
+    needing = [state for state in job.having(Role.WAITING) if not _is_leaving(state)]
+    if leaving and needing and all(map(_is_leaving, working)):
+        return blame_early_exit(leaving, needing)
+    return verdict
+
+
+def _is_leaving(state: RankState) -> bool:
+    return state.finished or state.phase >= Phase.EXITING
+
+
+def _blame_start(job: Job, why: str) -> Verdict:
+    absent = job.having(Role.LOST) + [state for state in job.present if state.phase is Phase.LOADING]
+    absent = [state for state in job.present if state.held == "stopped"] or absent
+    in_init = [state for state in job.present if state.phase is Phase.INIT]
+    if len(absent) == len(job.states) - 1 > 1 and len(job.present) == 1:
+        # One witness of many: more likely, the others write to report folders that this rank cannot see.
+        why += "; no other rank left a trace in the report folder, which may not be shared"
+        return Verdict(Cause.INIT_TIMEOUT, (), why, suspects=ranks_of(absent))
+    if absent:
+        return Verdict(
+            Cause.INIT_TIMEOUT, ranks_of(absent), f"{name_ranks(ranks_of(absent))} never reached init; {why}"
+        )
+    if len(in_init) < len(job.states) or len(in_init) == 1:
+        return Verdict(Cause.INIT_TIMEOUT, ranks_of(in_init), f"init did not return; {why}")
+    return Verdict(Cause.INIT_TIMEOUT, (), f"all ranks reached init, and none returned; {why}", ranks_of(in_init))
+
+
+def hard_deadline(job: Job) -> Verdict | None:
+    overdue = [state for state in job.present if state.overdue and state.held != "stopped"]
+    if not overdue:
+        return None
+    first = min(overdue, key=lambda state: (state.since, state.overdue))
+    why = first.overdue
+    if first.doing is Doing.GPU_SYNC:
+        hung = [state for state in overdue if state.doing is Doing.GPU_SYNC]
+        return Verdict(Cause.GPU_HANG, ranks_of(hung), why, final=True)
+    candidates = [state for state in overdue if job.roles[state.rank] is Role.ON_ITS_OWN]
+    if not candidates:
+        members = unpack_ranks(first.among, len(job.states))
+        candidates = [state for state in job.states if not members or state.rank in members]
+    verdict = blame(job, candidates, why)
+    if verdict.cause is Cause.STUCK:
+        blamed = set(verdict.culprits)
+        culprits = [state for state in candidates if state.rank in blamed]
+        waited = job.now - min(state.since for state in overdue)
+        recently = job.now - max(waited / 2, 1.0)
+        if all(max(state.progress_at, state.alive_at) >= recently for state in culprits):
+            verdict = verdict._replace(cause=Cause.LATE, why=f"{why}; {_still_working(culprits)}")
+    return verdict._replace(final=True)
+
+
+def _still_working(busy: Sequence[RankState]) -> str:
+    signs = {"finishing steps" if state.progress_at >= state.alive_at else state.life for state in busy}
+    return f"{ranks_do(ranks_of(busy), 'is', 'are')} still {' or '.join(sorted(signs))}"
+
+
+def longest_wait(job: Job) -> float:
+    """How long some rank has done nothing, not counting the time up to the end of a section with its own limit."""
+    excused_at = max((state.excused_at for state in job.present if state.held != "stopped"), default=NEVER)
+    idle = [state.active_at for state in job.present if state.held != "stopped" and _may_be_idle(state)]
+    return job.now - max(min(idle, default=job.now), excused_at)
+
+
+def _may_be_idle(state: RankState) -> bool:
+    return state.collective or state.phase is not Phase.RUNNING or not math.isinf(state.allowance)
+
+
+def busy_too_long(job: Job) -> Verdict | None:
+    waited = longest_wait(job)
+    if waited < job.limits.busy_timeout:
+        return None
+    since = job.now - job.limits.busy_timeout
+    busy = [state for state in job.present if state.active_at > since]
+    if not busy or (quiet_for(job) >= min(job.limits.timeout, job.limits.busy_timeout / 2)):
+        return None  # nobody is busy, so the limits on a quiet job decide
+    why = f"others have waited {duration(waited)} (busy_timeout is {duration(job.limits.busy_timeout)})"
+    idle = [state for state in job.present if state.active_at <= since]
+    if all(job.roles[state.rank] is Role.ON_ITS_OWN for state in idle) and all(s.synced_at > since for s in busy):
+        return blame(job, idle, f"no progress in {describe(idle[0])} for {duration(waited)}, while the others go on")
+    busy = [state for state in busy if job.roles[state.rank] is not Role.WAITING] or busy
+    cause = Cause.INPUT_STALL if all(state.doing is Doing.INPUT for state in busy) else Cause.LATE
+    return Verdict(cause, ranks_of(busy), f"{why}; {_still_working(busy)}", final=True)
+
+
+def wind_down(job: Job, interrupted: RankState) -> Verdict | None:
+    """After Ctrl-C or SIGTERM, ranks may save their work. What then stays behind is ended without blame."""
+    working = job.having(Role.ON_ITS_OWN, Role.UNDECIDED)
+    can_only_wait = not working and job.having(Role.WAITING)
+    limit = _WIND_DOWN_WAITING if can_only_wait else min(_WIND_DOWN, job.limits.timeout, job.limits.exit_timeout)
+    began = max(interrupted.failed_at, interrupted.left_at, interrupted.died_at)
+    waited = job.now - began
+    if job.present and min(quiet_for(job), waited) < limit and waited < job.limits.busy_timeout:
+        return None
+    status = exit_status(interrupted) or 130
+    return Verdict(Cause.INTERRUPTED, (), "the job was interrupted", final=True, status=status)
