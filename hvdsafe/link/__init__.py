@@ -1,0 +1,1 @@
+"""How monitors talk to each other, outside MPI."""

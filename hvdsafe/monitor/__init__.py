@@ -1,0 +1,1 @@
+"""The process beside each rank that owns every deadline. It never imports a framework or MPI."""

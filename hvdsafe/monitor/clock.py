@@ -1,0 +1,24 @@
+"""A clock that stands still while this process is suspended."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Callable
+
+
+class AwakeClock:
+    """It must be read more often than every `longest_gap` seconds: a longer gap is taken for a suspension."""
+
+    def __init__(self, longest_gap: float, source: Callable[[], float] = time.monotonic) -> None:
+        self.longest_gap = longest_gap
+        self._source = source
+        self._read_at = source()
+        self._now = 0.0
+        self._lock = threading.Lock()
+
+    def __call__(self) -> float:
+        with self._lock:
+            previous, self._read_at = self._read_at, self._source()
+            self._now += min(self._read_at - previous, self.longest_gap)
+            return self._now
