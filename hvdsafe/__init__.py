@@ -1,0 +1,50 @@
+"""A hang watchdog for Horovod. Call `hvdsafe.init()` in place of `hvd.init()`.
+
+    training process --> flight record --> monitor ==> diagnosis --> report --> abort
+    rank/ adapters/      record/           monitor/    diagnosis/    report/
+    votes/ gpu/                            link/
+
+`cli/` is the command line and `drill/` its faults. Names are imported on first use, so that importing this package
+loads no framework, does not start MPI, and keeps the monitor small.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvdsafe import keras as keras
+    from hvdsafe.adapters.tensorflow import filler_like, session_batches
+    from hvdsafe.errors import CudaError, CudaTimeout, Error, MismatchError, OptionError, PeerError, UsageError
+    from hvdsafe.rank.lifecycle import abort, init, protect, shutdown
+    from hvdsafe.rank.marks import cuda_synchronize, section, step
+    from hvdsafe.rank.responder import Abort, on_abort
+    from hvdsafe.votes.iteration import Epoch, Iteration, iterate
+    from hvdsafe.votes.voting import Agreement, agree, barrier
+
+__all__ = [
+    "Abort", "Agreement", "CudaError", "CudaTimeout", "Epoch", "Error", "Iteration", "MismatchError", "OptionError",
+    "PeerError", "UsageError", "abort", "agree", "barrier", "cuda_synchronize", "filler_like", "init", "iterate",
+    "on_abort", "protect", "section", "session_batches", "shutdown", "step",
+]  # fmt: skip
+
+_HOMES = (
+    "errors", "rank.lifecycle", "rank.marks", "rank.responder", "votes.iteration", "votes.voting",
+    "adapters.tensorflow",
+)  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "keras":
+        return importlib.import_module("hvdsafe.keras")
+    if name not in __all__:
+        raise AttributeError(f"module 'hvdsafe' has no attribute {name!r}")
+    for home in _HOMES:
+        exported = vars(importlib.import_module(f"hvdsafe.{home}"))
+        globals().update((known, exported[known]) for known in __all__ if known in exported and known not in globals())
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "keras"]

@@ -1,0 +1,5 @@
+import sys
+
+from hvdsafe.cli.main import main
+
+sys.exit(main())

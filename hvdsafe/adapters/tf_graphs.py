@@ -1,0 +1,110 @@
+"""Reads from a TensorFlow graph, once, whether a call involves other ranks. The graph is not changed."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hvdsafe.record import layout
+from hvdsafe.record.layout import Activity, Doing
+
+_COLLECTIVE = re.compile(r"Horovod(?:Grouped)?(Allreduce|Allgather|Broadcast|Alltoall|Reducescatter|Join)")
+_MAX_CACHED = 4096
+
+
+def collective_of(op_type: str) -> str:
+    found = _COLLECTIVE.match(op_type)
+    return found[1].lower() if found else ""
+
+
+def traits_of(collectives: Iterable[str]) -> int:
+    kinds = set(collectives) - {""}
+    return (layout.COLLECTIVE if kinds else 0) | (layout.REDUCES if kinds & {"allreduce", "reducescatter"} else 0)
+
+
+def _remember(cache: dict[Any, Activity], key: object, name: str, traits: int) -> Activity:
+    """Caches the activity of later runs, and returns that of the first."""
+    if len(cache) >= _MAX_CACHED:
+        cache.clear()
+    cache[key] = Activity(Doing.CALL, name, traits | layout.NATIVE)
+    return Activity(Doing.CALL, name, traits | layout.NATIVE | layout.FIRST_RUN)
+
+
+class Functions:
+    def __init__(self) -> None:
+        self._cache: dict[bytes, Activity] = {}
+
+    def describe(self, arguments: tuple[Any, ...]) -> Activity:
+        return self._cache.get(arguments[1]) or self._inspect(arguments[0], arguments[1])
+
+    def _inspect(self, context: Any, name: bytes) -> Activity:
+        shown = re.sub(r"^_*(inference|forward)_+|_\d+$", "", name.decode())
+        # Remembered first, so that a graph that cannot be read is tried only once.
+        _remember(self._cache, name, f"tf.function {shown}", layout.COLLECTIVE)
+        unread, seen, op_types = [name.decode()], set(), set()
+        while unread:
+            if (function := unread.pop()) not in seen and context.has_function(function):
+                seen.add(function)
+                for node in context.get_function_def(function).node_def:
+                    op_types.add(node.op)
+                    unread += _functions_called_by(node)
+        return _remember(self._cache, name, f"tf.function {shown}", traits_of(map(collective_of, op_types)))
+
+
+def _functions_called_by(node: Any) -> list[str]:
+    if not any(word in node.op for word in ("Call", "If", "While", "Case", "For", "Dataset", "__")):
+        return []
+    return [
+        node.op,
+        *(
+            function.name
+            for value in node.attr.values()
+            for function in (value.func, *value.list.func)
+            if function.name
+        ),
+    ]
+
+
+class _GraphFacts:
+    def __init__(self) -> None:
+        self.activities: dict[tuple[int, ...], Activity] = {}
+        self.without_collectives: set[int] = set()  # ids of ops, which live as long as their graph
+
+
+class Sessions:
+    def __init__(self) -> None:
+        self._graphs: weakref.WeakKeyDictionary[Any, _GraphFacts] = weakref.WeakKeyDictionary()
+
+    def describe(self, arguments: tuple[Any, ...]) -> Activity:
+        session, _, targets, fetches = arguments[:4]
+        facts = self._graphs.get(session._graph) or self._graphs.setdefault(session._graph, _GraphFacts())
+        key = (*map(id, targets), *map(id, fetches))
+        if activity := facts.activities.get(key):
+            return activity
+        _remember(facts.activities, key, "Session.run", layout.COLLECTIVE)
+        found = _collectives_before([*targets, *(tensor.op for tensor in fetches)], facts.without_collectives)
+        name = f'Session.run with {collective_of(found[0].type)} "{found[0].name}"' if found else "Session.run"
+        hidden = layout.COLLECTIVE if not found and _hides_collectives(session._graph) else 0
+        return _remember(facts.activities, key, name, traits_of(collective_of(op.type) for op in found) | hidden)
+
+
+def _collectives_before(ops: Sequence[Any], cleared: set[int]) -> list[Any]:
+    unread, seen, found = list(ops), set(), []
+    while unread:
+        op = unread.pop()
+        if id(op) not in seen and id(op) not in cleared:
+            seen.add(id(op))
+            if collective_of(op.type):
+                found.append(op)
+            else:
+                unread += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    if not found:
+        cleared |= seen
+    return sorted(found, key=lambda op: op.name)
+
+
+def _hides_collectives(graph: Any) -> bool:
+    """Whether a function of the graph, such as the branch of a tf.cond, has any."""
+    return any(collective_of(node.op) for f in graph._functions.values() for node in f.cached_definition.node_def)

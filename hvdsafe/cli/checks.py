@@ -1,0 +1,182 @@
+"""The checks of `hvdsafe doctor`: `python -m hvdsafe.cli.checks NAME` prints findings as lines of JSON.
+
+Each runs in a process of its own, because each can hang or crash.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Callable
+
+from hvdsafe import helpers, launcher
+from hvdsafe.options import Options, resolve
+from hvdsafe.report import mailbox
+from hvdsafe.report.store import JobFolder
+from hvdsafe.text import name_ranks
+
+OK, NOTE, PROBLEM = "ok", "note", "problem"
+PREFIX = "finding "
+
+
+def tell(check: str, level: str, finding: str, remedy: str = "") -> None:
+    print(PREFIX + json.dumps({"check": check, "level": level, "finding": finding, "remedy": remedy}), flush=True)
+
+
+def report_folder() -> None:
+    folder = JobFolder(Path(Options(**resolve({})).dir).absolute(), f"doctor-{os.getpid()}")
+    remedy = (
+        "Set HVDSAFE_DIR to a writable folder that all hosts share. Until then, reports go to the temporary folder."
+    )
+    try:
+        folder.create()
+        free = shutil.disk_usage(folder.path).free >> 20
+    except OSError as error:
+        tell("folder", PROBLEM, f"cannot write to {folder.base}: {error.strerror}", remedy)
+    else:
+        tell(
+            "folder",
+            OK if free else PROBLEM,
+            f"{folder.base} is writable, with {free} MiB free",
+            "" if free else remedy,
+        )
+    finally:
+        folder.remove_if_empty()
+
+
+def ptrace() -> None:
+    set_ptracer = 0x59616D61
+    ctypes.CDLL(None).prctl(set_ptracer, os.getpid(), 0, 0, 0)
+    tracer = helpers.start(
+        "hvdsafe.monitor.native", str(os.getpid()), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    )
+    errors = tracer.communicate(timeout=20)[1].decode(errors="replace").strip().splitlines()
+    if tracer.returncode == 0:
+        tell("ptrace", OK, "native stacks can be read")
+    else:
+        remedy = (
+            "Reports will have Python stacks only. Use --cap-add SYS_PTRACE, and kernel.yama.ptrace_scope of 0 or 1."
+        )
+        tell("ptrace", NOTE, f"native stacks cannot be read: {''.join(errors[-1:])}", remedy)
+
+
+def cuda() -> None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        tell(
+            "cuda",
+            NOTE,
+            "there is no CUDA driver",
+            "Nothing to do on a host without a GPU; in a container, pass --gpus.",
+        )
+        return
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    how = "context events" if hasattr(driver, "cuCtxRecordEvent") else "cuCtxSynchronize on a thread"
+    tell(
+        "cuda",
+        OK,
+        f"the driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}; the probe uses {how}",
+    )
+
+
+def nvml() -> None:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        tell("nvml", OK, f"NVML sees {pynvml.nvmlDeviceGetCount()} GPUs")
+    except pynvml.NVMLError as error:
+        tell(
+            "nvml",
+            NOTE,
+            f"NVML does not start: {error}",
+            "Reports will have no GPU figures. On a GPU host, try nvidia-smi.",
+        )
+
+
+def horovod() -> None:
+    import hvdsafe
+    from hvdsafe.adapters import horovod as adapter
+
+    try:
+        hvd = adapter.find()
+    except hvdsafe.UsageError as error:
+        tell("horovod", PROBLEM, str(error), "Build Horovod in this environment, against this TensorFlow or PyTorch.")
+        return
+    built = ", ".join(name.upper() for name in ("mpi", "gloo", "nccl", "cuda") if getattr(hvd, f"{name}_built")())
+    tell("horovod", OK, f"{hvd.__name__} {sys.modules['horovod'].__version__}, built with {built}")
+    if misfits := adapter.install_hooks():
+        tell("hooks", PROBLEM, f"cannot follow {', '.join(misfits)}", "Use TensorFlow 2.15, or rely on timed barriers.")
+    if hvd.mpi_built() and not launcher.uses_gloo() and not _mpi_fits():
+        return
+    base = Path(Options(**resolve({})).dir)
+    before = set(base.glob("*"))
+    hvdsafe.init(action="warn", warn_after="off")
+    hvdsafe.barrier("doctor")
+    if hvd.rank() == 0:
+        _check_link(hvd.size(), base, before)
+    hvdsafe.barrier("doctor")
+
+
+def _mpi_fits() -> bool:
+    def libraries() -> set[str]:
+        return set(re.findall(r"/\S*/libmpi(?:ch|_cray|_ibm)?\.so\S*", Path("/proc/self/maps").read_text()))
+
+    remedy = "Rebuild it with Horovod's MPI: MPICC=mpicc pip install --force-reinstall --no-binary mpi4py mpi4py"
+    try:
+        import mpi4py
+
+        mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        tell("mpi", PROBLEM, f"mpi4py does not load: {error}", remedy)
+        return False
+    if len(libraries()) > 1:
+        tell("mpi", PROBLEM, f"mpi4py and Horovod load different libraries: {', '.join(sorted(libraries()))}", remedy)
+        return False
+    tell("mpi", OK, f"mpi4py and Horovod both use {MPI.get_vendor()[0]} ({''.join(libraries())})")
+    if MPI.Init_thread(MPI.THREAD_MULTIPLE) == MPI.THREAD_MULTIPLE:
+        tell("threads", OK, "MPI allows several threads")
+    else:
+        tell("threads", NOTE, "MPI lacks MPI_THREAD_MULTIPLE", "Votes will go through Horovod, which is slower.")
+    return True
+
+
+def _check_link(size: int, base: Path, before: set[Path]) -> None:
+    if size == 1:
+        tell("link", NOTE, "not checked with one process", "Run `mpirun -np N hvdsafe doctor` across your hosts.")
+        return
+    lost, deadline = None, time.monotonic() + 10
+    while lost != [] and time.monotonic() < deadline:
+        time.sleep(0.2)
+        for answer in filter(None, [mailbox.ask(folder, "status", 3.0) for folder in set(base.glob("[!.]*")) - before]):
+            if answer["ranks"][0]["pid"] == os.getpid():
+                lost = [entry["rank"] for entry in answer["ranks"] if entry["role"] == "out of reach"]
+    if lost is None:
+        tell("link", NOTE, "not checked", "It needs a writable report folder, and enabled=true.")
+    elif lost:
+        remedy = "Open a range of TCP ports between the hosts and set HVDSAFE_PORTS, or choose HVDSAFE_INTERFACE."
+        tell("link", PROBLEM, f"the monitors of {name_ranks(lost)} do not reach rank 0's", remedy)
+    else:
+        tell("link", OK, f"the monitors of all {size} ranks are in touch")
+
+
+CHECKS: dict[str, Callable[[], None]] = {
+    "folder": report_folder,
+    "ptrace": ptrace,
+    "cuda": cuda,
+    "nvml": nvml,
+    "horovod": horovod,
+}
+
+if __name__ == "__main__":
+    CHECKS[sys.argv[1]]()

@@ -1,0 +1,64 @@
+"""`hvdsafe doctor`: runs each check under a time limit and prints findings with their remedies."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+
+from hvdsafe import launcher
+from hvdsafe.cli.checks import CHECKS, OK, PREFIX, PROBLEM
+from hvdsafe.options import resolve
+from hvdsafe.text import printable
+
+_LIMITS = {"horovod": 120.0}
+_LIMIT = 20.0
+_IF_IT_FAILS = {
+    "horovod": "Check that all ranks started, and that MPI works between the hosts; try `mpirun ... hostname`.",
+    "folder": "The file system does not answer. Set HVDSAFE_DIR to another one.",
+    "ptrace": "Set HVDSAFE_NATIVE_STACKS=false.",
+}
+
+
+def run_check(name: str, seconds: float) -> Iterator[dict[str, str]]:
+    with tempfile.TemporaryFile("a+") as output:
+        pmi = launcher.pmi_socket()
+        command = [sys.executable, "-m", "hvdsafe.cli.checks", name]
+        check = subprocess.Popen(command, stdout=output, stderr=output, pass_fds=[] if pmi is None else [pmi])
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            check.wait(seconds)
+        status = check.poll()
+        check.kill()
+        output.seek(0)
+        lines = output.read().splitlines()
+    yield from (json.loads(line[len(PREFIX) :]) for line in lines if line.startswith(PREFIX))
+    if status != 0:
+        failure = f"gave no answer in {seconds:g}s" if status is None else f"failed: {''.join(lines[-1:])}"
+        remedy = _IF_IT_FAILS.get(
+            name, "The GPU driver may be wedged: try nvidia-smi, and look for Xid errors in dmesg."
+        )
+        yield {"check": name, "level": PROBLEM, "finding": f"the check {failure}", "remedy": remedy}
+
+
+def main(given: argparse.Namespace) -> int:
+    resolve({})
+    rank = launcher.rank_and_size()[0]
+    findings = [finding for name in CHECKS for finding in run_check(name, _LIMITS.get(name, _LIMIT))]
+    if given.json:
+        print(json.dumps({"rank": rank, "host": socket.gethostname(), "findings": findings}))
+    else:
+        where = f"rank {rank} on {socket.gethostname()}: " if rank else ""
+        lines = []
+        for finding in findings:
+            if rank == 0 or finding["level"] == PROBLEM:
+                lines.append(f"{finding['level']:<8}{finding['check']:<8} {where}{finding['finding']}")
+                if finding["level"] != OK:
+                    lines += textwrap.wrap(finding["remedy"], 100, initial_indent=" " * 17, subsequent_indent=" " * 17)
+        sys.stdout.write("".join(printable(line) + "\n" for line in lines))
+    return int(any(finding["level"] == PROBLEM for finding in findings))

@@ -1,0 +1,85 @@
+"""Parses the command line. Each command's module is imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from hvdsafe.errors import Error, OptionError, UsageError
+from hvdsafe.text import printable
+
+_JOB_HELP = "a job's name, a unique part of it, or its folder (default: the only running job)"
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hvdsafe", description="A hang watchdog for Horovod.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, usage: str | None = None, json: bool = True) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name, help=summary, description=summary, usage=usage and f"hvdsafe {name} {usage}"
+        )
+        if json:
+            command.add_argument("--json", action="store_true", help="print the data as JSON")
+        return command
+
+    run = add("run", "protect an unchanged program", "(SCRIPT | -m MODULE) [ARGS...]", json=False)
+    run.add_argument("program", nargs="*", help="what would follow `python`")
+    status = add("status", "show what each rank of a running job does")
+    status.add_argument("job", nargs="?", help=_JOB_HELP)
+    status.add_argument("--watch", action="store_true", help="refresh until the job ends")
+    dump = add("dump", "show the stacks of all ranks, and leave the job running")
+    dump.add_argument("job", nargs="?", help=_JOB_HELP)
+    dump.add_argument("--full", action="store_true", help="every frame of every thread")
+    report = add("report", "show a report, or put one together for a job that was killed")
+    report.add_argument("path", nargs="?", help="a report, a job's folder or a folder of jobs (default: the latest)")
+    report.add_argument("--rank", type=int, help="show this rank in full")
+    report.add_argument("--full", action="store_true", help="show all ranks in full")
+    report.add_argument("--trace", metavar="FILE", nargs="?", const="trace.json", help="write a timeline for Perfetto")
+    add("doctor", "check this host, or under mpirun all hosts")
+    drill = add("drill", "inject faults and check the verdicts", "[-h] [OPTIONS] [CAUSE...] [-- LAUNCH COMMAND]")
+    drill.add_argument("causes", nargs="*", metavar="CAUSE", help="for example stuck, frozen or crash (default: all)")
+    drill.add_argument(
+        "--dir", help="where the drill's reports go; all hosts must share it (default: a temporary folder here)"
+    )
+    drill.add_argument(
+        "--framework", choices=["tensorflow", "torch"], help="default: the first that Horovod was built for"
+    )
+    retry = add("retry", "start a job again after a hang or GPU fault", "[-h] [-n N] -- COMMAND...", json=False)
+    retry.add_argument("-n", "--attempts", type=_positive, default=3, metavar="N", help="attempts in all (default: 3)")
+    return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        return argparse.Namespace(command="run", program=words[1:])
+    split = words.index("--") if "--" in words and words[0] in ("drill", "retry") else len(words)
+    return _parser().parse_args(words[:split], argparse.Namespace(launch=words[split + 1 :]))
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    given = _parse(list(sys.argv[1:] if words is None else words))
+    command = importlib.import_module(f"hvdsafe.cli.{given.command}")
+    try:
+        if given.command != "run":
+            return int(command.main(given))
+        program = command.prepare(given.program)
+    except Error as error:
+        print(f"hvdsafe {given.command}: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, (OptionError, UsageError)) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    program()  # outside the handlers above: its exceptions are its own
+    return 0

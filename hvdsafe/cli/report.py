@@ -1,0 +1,110 @@
+"""`hvdsafe report`: shows a report, or puts one together from the files of a job that was killed outright."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from hvdsafe.cli import jobs
+from hvdsafe.diagnosis import deadlines
+from hvdsafe.diagnosis.refine import refine
+from hvdsafe.diagnosis.roles import Job, Role
+from hvdsafe.diagnosis.state import Limits, RankState
+from hvdsafe.diagnosis.verdict import Cause, Verdict
+from hvdsafe.errors import FileError, UsageError
+from hvdsafe.report import build, render, store, traces
+from hvdsafe.report.build import Report
+from hvdsafe.text import duration
+
+_STALL = 1.0  # a shorter pause before the last files is no finding
+
+
+def main(given: argparse.Namespace) -> int:
+    path = locate(Path(given.path) if given.path else None)
+    report = assemble(path) if path.is_dir() else store.read_report(path)
+    try:
+        print(_show(report, path, given), end="")
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
+        raise FileError(f"{path} is damaged ({error!r}). report.txt beside it may still be whole.") from error
+    return 0
+
+
+def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
+    entries = [entry for entry in report["ranks"] if given.rank in (None, entry["rank"])]
+    if not entries:
+        raise UsageError(f"There is no rank {given.rank}: the job had ranks 0 to {len(report['ranks']) - 1}.")
+    if given.trace:
+        try:
+            Path(given.trace).write_text(json.dumps(timeline(entries)))
+        except OSError as error:
+            raise FileError(f"Cannot write {given.trace}: {error.strerror}.") from error
+        return f"Wrote {given.trace}. Open it in Perfetto or chrome://tracing.\n"
+    if given.json:
+        return json.dumps({**report, "ranks": entries}) + "\n"
+    if given.rank is not None:
+        return render.one_rank(report, given.rank)
+    if given.full or path.is_dir():
+        return render.in_full(report)
+    return render.for_log(report, str(path.with_suffix(".txt")))
+
+
+def locate(path: Path | None) -> Path:
+    """A report.json, or the folder of a job that has only its ranks' files."""
+    if path is not None and not path.is_dir():
+        return path.with_suffix(".json") if path.suffix == ".txt" and path.with_suffix(".json").exists() else path
+    base = path or jobs.default_base()
+    found = [
+        file
+        for pattern in ("report.json", "rank-*.json")
+        for depth in ("", "*/")
+        for file in base.glob(depth + pattern)
+    ]
+    if not found:
+        raise FileError(f"There is no report in {base}. A healthy job leaves none; otherwise, give the report's path.")
+    folder = max(found, key=lambda file: file.stat().st_mtime).parent
+    return folder / store.REPORT if (folder / store.REPORT).exists() else folder
+
+
+def assemble(folder: Path) -> Report:
+    found = traces.read(folder, now=0.0)
+    if not found.states:
+        raise FileError(f"The ranks' files in {folder} are damaged or from a newer hvdsafe.")
+    job = Job(0.0, [found.states.get(rank, RankState(rank)) for rank in range(found.size)], Limits(silence=3600.0))
+    quiet = deadlines.quiet_for(job)
+    why = "put together from the ranks' last files, since no report was written: "
+    if quiet < _STALL:
+        verdict = Verdict(Cause.UNKNOWN, (), why + "the job was still moving then")
+    else:
+        unheard = {state.rank for state in job.having(Role.LOST)}
+        verdict = deadlines.name_culprits(job, why + f"no progress for {duration(quiet)} then", ignoring=unheard)
+    report = build.build(
+        refine(verdict, job, found.evidence), job, found.evidence, {**found.about, "action": "assembled"}
+    )
+    if quiet < _STALL:
+        report.update(
+            summary="The job left no report.", who="", next="if it is not running, ask the scheduler what ended it"
+        )
+    return report
+
+
+def timeline(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """In the Trace Event Format. The ranks are lined up at the moment of the report, not by their clocks."""
+    span = max((event[0] for entry in entries for event in entry.get("events", ())), default=0.0)
+    events = []
+    for entry in entries:
+        starts = entry.get("events") or (
+            [[entry["in_seconds"], entry["in"]]] if entry["in_seconds"] is not None else []
+        )
+        span = max([span, *(age for age, _ in starts)])
+        label = {"name": f"rank {entry['rank']} ({entry['host']})"}
+        events.append({"ph": "M", "name": "process_name", "pid": entry["rank"], "args": label})
+        for (age, name), (next_age, _) in zip(starts, [*starts[1:], (0.0, "")]):
+            events.append(
+                {"ph": "X", "name": name, "pid": entry["rank"], "tid": 0, "ts": -age, "dur": (age - next_age) * 1e6}
+            )
+    for event in events:
+        if "ts" in event:
+            event["ts"] = (span + event["ts"]) * 1e6
+    return {"traceEvents": events}

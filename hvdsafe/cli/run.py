@@ -1,0 +1,43 @@
+"""`hvdsafe run`: starts protection, then the program, as `python` would."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import sys
+from typing import Callable
+
+from hvdsafe.errors import UsageError
+from hvdsafe.rank.lifecycle import protect
+
+
+def prepare(words: list[str]) -> Callable[[], object]:
+    words = words[1:] if words[:1] == ["--"] else words
+    is_module = words[:1] == ["-m"]
+    if len(words) <= is_module:
+        raise UsageError("Name the program: hvdsafe run SCRIPT [ARGS...], or hvdsafe run -m MODULE [ARGS...].")
+    sys.argv = words[is_module:]
+    target = sys.argv[0]
+    if not is_module and not os.path.isfile(target):
+        hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
+        raise UsageError(f"There is no script '{target}'.{hint}")
+    protect()
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+    if is_module:
+        # What `python -m` itself calls. Unlike run_module, it leaves the program in __main__ for exit handlers.
+        return lambda: _as_new_main(lambda: runpy._run_module_as_main(target))  # type: ignore[attr-defined]
+    return lambda: _as_new_main(lambda: _run_script(os.path.abspath(target)))
+
+
+def _as_new_main(run: Callable[[], object]) -> None:
+    sys.modules["hvdsafe._launcher"] = sys.modules["__main__"]  # keeps the frames below us alive
+    sys.modules["__main__"] = type(sys)("__main__")
+    run()
+
+
+def _run_script(path: str) -> None:
+    namespace = vars(sys.modules["__main__"])
+    namespace["__file__"] = path
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec", dont_inherit=True)
+    exec(code, namespace)

@@ -1,0 +1,104 @@
+"""`hvdsafe status`: a table of the ranks of a running job."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from hvdsafe.cli import jobs
+from hvdsafe.errors import FileError
+from hvdsafe.text import duration, name_ranks, pack_ranks, printable, shorten
+
+_MAX_ROWS = 16
+_Entry = dict[str, Any]
+
+
+def main(given: argparse.Namespace) -> int:
+    answers = _answers(jobs.find(given.job), given.watch)
+    console = Console(highlight=False)
+    if given.json:
+        for answer in answers:
+            print(json.dumps(answer), flush=True)
+    elif given.watch and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for answer in answers:
+                live.update(view(answer), refresh=True)
+    else:
+        console.width = console.width if console.is_terminal else 120
+        for answer in answers:
+            console.print(view(answer))
+    if given.watch and not given.json:
+        print("The job has ended.")
+    return 0
+
+
+def _answers(folder: Path, watch: bool) -> Iterator[dict[str, Any]]:
+    yield jobs.ask(folder, "status")
+    with contextlib.suppress(FileError):
+        while watch:
+            time.sleep(1.0)
+            yield jobs.ask(folder, "status")
+
+
+def view(answer: dict[str, Any]) -> Group:
+    entries, awaited = answer["ranks"], set(answer["awaited"])
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("rank", "host", "phase", "step", "per step", "in", "for", "GPU"):
+        is_text = heading in ("rank", "host", "phase", "in")
+        table.add_column(heading, justify="left" if is_text else "right", no_wrap=heading != "in", overflow="fold")
+    rows = _rows(entries, awaited)
+    for row in rows[:_MAX_ROWS]:
+        is_awaited = row[0]["rank"] in awaited
+        table.add_row(
+            *(Text(printable(cell)) for cell in _cells(row, is_awaited)), style="bold red" if is_awaited else ""
+        )
+    lines = [f"job {answer.get('job', '?')}, {len(entries)} ranks, {answer.get('command', '')}"]
+    if hidden := sum(map(len, rows[_MAX_ROWS:])):
+        lines.append(f"{hidden} more ranks are not shown; --json has them all")
+    if awaited:
+        lines.append(f"* the others are waiting for {name_ranks(awaited)}")
+    title, *notes = (Text(printable(line)) for line in lines)
+    return Group(title, table, *notes)
+
+
+def _rows(entries: list[_Entry], awaited: set[int]) -> list[list[_Entry]]:
+    """A row for each rank, or in a large job for each thing that ranks do, with the awaited ones on top."""
+    if len(entries) <= _MAX_ROWS:
+        return [[entry] for entry in entries]
+    alone = set(sorted(awaited)[: _MAX_ROWS // 2])
+    groups = defaultdict(list)
+    for entry in entries:
+        rank = entry["rank"]
+        groups[rank not in awaited, rank if rank in alone else -1, entry["phase"], entry["in"]].append(entry)
+    return [groups[key] for key in sorted(groups, key=lambda key: (key[0], len(groups[key]), key[1]))]
+
+
+def _cells(row: list[_Entry], is_awaited: bool) -> list[str]:
+    first = row[0]
+    hosts = {entry["host"] for entry in row}
+    steps = sorted(entry["step"] for entry in row)
+    ranks = pack_ranks(entry["rank"] for entry in row)
+    uses = [entry["gpu_use"] for entry in row if "gpu_use" in entry]
+    step_time = max(entry.get("step_seconds", 0) for entry in row)
+    length = max(entry["in_seconds"] or 0 for entry in row)
+    return [
+        (ranks if len(ranks) <= 11 else f"{len(row)} ranks") + (" *" if is_awaited else ""),
+        shorten(first["host"].partition(".")[0], 12) if len(hosts) == 1 else f"{len(hosts)} hosts",
+        first["role"] if first["role"] == "out of reach" else first.get("held") or first["phase"],
+        str(steps[0]) + ("" if steps[0] == steps[-1] else "+"),
+        duration(step_time) if step_time else "-",
+        shorten(first["in"], 70),
+        duration(length),
+        f"{sum(uses) // len(uses)}%" if uses else "-",
+    ]

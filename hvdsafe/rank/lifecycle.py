@@ -1,0 +1,285 @@
+"""init, shutdown and abort: the order in which protection, Horovod and the votes start and end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import faulthandler
+import importlib
+import math
+import os
+import signal
+import subprocess
+import threading
+from typing import Any, Callable, NoReturn
+
+from hvdsafe import launcher
+from hvdsafe.adapters import hooks, horovod, returnn, tensorflow
+from hvdsafe.diagnosis import learning
+from hvdsafe.diagnosis import state as failures
+from hvdsafe.errors import UsageError
+from hvdsafe.link.topology import MAX_RANKS
+from hvdsafe.options import Options, resolve
+from hvdsafe.rank import endings, responder
+from hvdsafe.rank.protection import Protection, join, thread_ids
+from hvdsafe.record.layout import Activity, Doing, Phase
+from hvdsafe.record.writer import recorder
+from hvdsafe.text import say, shorten
+from hvdsafe.votes import channel
+
+_SHUTDOWN = Activity(Doing.SHUTDOWN, "hvd.shutdown")
+_VERDICT_WAIT = 20.0  # beyond callback_timeout; the monitor normally ends the process long before
+
+
+@dataclasses.dataclass
+class _Runtime:
+    options: Options = dataclasses.field(default_factory=Options)
+    arguments: dict[str, object] = dataclasses.field(default_factory=dict)
+    config: object = None
+    protection: Protection | None = None
+    hvd: Any = None  # set while Horovod is up
+    has_endings: bool = False
+    has_shut_down: bool = False
+
+
+runtime = _Runtime()
+
+
+def init(comm: Any = None, process_sets: Any = None, *, config: object = None, **options: object) -> None:
+    """Starts protection, then Horovod. `comm` and `process_sets` are those of `hvd.init`.
+
+    `config` is a mapping or a RETURNN Config with `hvdsafe_*` entries. A second call only changes the options given.
+    """
+    protect(config=config, **options)
+    horovod.find().init(comm, process_sets)
+
+
+def protect(*, config: object = None, **options: object) -> None:
+    """Protects this process from now on, and makes a later `hvd.init()` do what `hvdsafe.init()` does.
+
+    In a RETURNN config, this one call is enough: its `hvdsafe_*` entries are read when RETURNN calls `hvd.init()`.
+    """
+    arguments, config = {**runtime.arguments, **options}, runtime.config if config is None else config
+    checked = _options_from(arguments, config)
+    if checked.enabled and launcher.is_elastic():
+        raise UsageError(
+            "hvdsafe does not support elastic Horovod, where a failed rank is replaced and the job goes on. "
+            "Launch with a fixed number of ranks, or set HVDSAFE_ENABLED=false."
+        )
+    horovod.intercept_init(_around_init)
+    runtime.arguments, runtime.config = arguments, config
+    _apply(checked)
+
+
+def _options_from(arguments: dict[str, object], config: object) -> Options:
+    # Someone at a prompt is idle, not hung.
+    defaults = {"action": "warn", "warn_after": math.inf} if endings.is_interactive() else {}
+    return Options(**{**defaults, **resolve(arguments, config)})
+
+
+def _apply(options: Options) -> None:
+    is_new, runtime.options = options != runtime.options, options
+    if runtime.protection is not None and (runtime.has_shut_down or not options.enabled):
+        runtime.protection.retire()
+        runtime.protection = None
+        recorder.detach()
+    runtime.has_shut_down = False
+    if runtime.protection is not None:
+        if is_new:
+            runtime.protection.configure(options)
+    elif options.enabled and runtime.hvd is None:
+        _start_protection(options)
+
+
+def _start_protection(options: Options) -> None:
+    try:
+        runtime.protection = Protection(options)
+    except (OSError, subprocess.SubprocessError) as error:
+        say(f"warning: cannot start the monitor ({error}). This rank goes on unprotected.")
+        runtime.options = dataclasses.replace(options, enabled=False)
+        return
+    if not runtime.has_endings:
+        runtime.has_endings = True
+        endings.Endings(_alert, await_verdict, _give_stderr_back)
+
+
+def _around_init(real_init: Callable[[], None], comm: Any) -> None:
+    if runtime.hvd is not None:
+        real_init()
+        _install_hooks(runtime.hvd.rank())  # the program may use a second framework
+        return
+    _apply(_options_from(runtime.arguments, returnn.find_config() if runtime.config is None else runtime.config))
+    options, hvd = runtime.options, horovod.find()
+    if options.enabled:
+        shortest = min(options.timeout.seconds, learning.FLOOR if options.timeout.auto else math.inf)
+        recorder.note_facts(stall_period=horovod.tune_stall_inspector(shortest))
+    recorder.note_facts(phase=Phase.INIT)
+    threads_before = thread_ids()
+    try:
+        # mpi4py goes first and so owns MPI. Horovod would finalize it under our votes when any rank shuts down.
+        mpi = _import_mpi(hvd)
+        real_init()
+    except BaseException:
+        recorder.note_facts(phase=Phase.LOADING)
+        raise
+    python_threads = {thread.native_id for thread in threading.enumerate()}
+    recorder.note_facts(
+        plumbing=[*recorder.facts.get("plumbing", ()), *(thread_ids() - threads_before - python_threads)]
+    )
+    if hvd.size() > MAX_RANKS:
+        raise UsageError(f"hvdsafe handles up to {MAX_RANKS} ranks, and this job has {hvd.size()}.")
+    uses_mpi = mpi is not None and hvd.mpi_enabled() and hvd.size() > 1 and mpi.MpiWorld.is_usable()
+    world = mpi.MpiWorld(comm) if uses_mpi else horovod.HorovodWorld(hvd)
+    join(runtime.protection, hvd.rank(), hvd.size(), world.exchange)
+    runtime.hvd = hvd
+    channel.current = channel.Channel(
+        hvd.rank(), hvd.size(), world.open_transport, is_supervised, end_alone, _on_mismatch
+    )
+    horovod.intercept_shutdown(_around_shutdown)
+    _install_hooks(hvd.rank())
+    _listen_for_stop(options.stop_signal)
+    recorder.note_facts(phase=Phase.RUNNING)
+
+
+def _import_mpi(hvd: Any) -> Any:
+    if launcher.uses_gloo() or not hvd.mpi_built() or os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") != "0":
+        return None
+    try:
+        return importlib.import_module("hvdsafe.votes.mpi")
+    except (ImportError, RuntimeError) as error:
+        if launcher.rank_and_size()[0] == 0:
+            say(f"warning: mpi4py does not load ({shorten(str(error), 200)}). Votes use Horovod, which is slower.")
+        return None
+
+
+def _install_hooks(rank: int) -> None:
+    if "tensorflow" in horovod.loaded_frameworks():
+        with contextlib.suppress(*hooks.MISFITS):
+            (is_tracing := tensorflow.tracing_test())()
+            channel.is_tracing = is_tracing
+    responder.compute_stream = horovod.adapter_for(runtime.hvd).wait_for_compute_stream
+    if (
+        os.environ.get("HOROVOD_ENABLE_ASYNC_COMPLETION", "0") != "0"
+        or os.environ.get("HOROVOD_ENABLE_XLA_OPS", "0") != "0"
+    ):
+        responder.compute_stream = None  # then the compute stream waits for NCCL too, and tells nothing
+    if runtime.protection is None:
+        return
+    if not faulthandler.is_enabled():  # after MPI, whose own crash handlers then still run
+        faulthandler.enable(2)
+    if (misfits := horovod.install_hooks()) and not recorder.facts.get("blind"):
+        recorder.note_facts(blind=True)
+        if rank == 0:
+            say(
+                f"warning: cannot follow {', '.join(misfits)} in the installed version, so timeout is off. "
+                "Crashes, stopped ranks and the deadlines of barriers and sections still end the job."
+            )
+
+
+def _listen_for_stop(number: int) -> None:
+    def request_stop(*_: object) -> None:
+        if channel.current is not None:
+            channel.current.stop_requested = True
+
+    if number and threading.current_thread() is not threading.main_thread():
+        raise UsageError(
+            "stop_signal needs init to be called on the main thread, which is where Python handles signals."
+        )
+    if number:
+        signal.signal(number, request_stop)
+
+
+def shutdown() -> None:
+    """`hvd.shutdown()` under the monitor's limits. It also runs at exit, and does nothing if Horovod is not up."""
+    if runtime.hvd is not None:
+        runtime.hvd.shutdown()
+
+
+def _around_shutdown(real_shutdown: Callable[[], None]) -> None:
+    if responder.wrapped_up.is_set():
+        return  # the job is being ended, and this would only raise errors on the other ranks
+    if runtime.hvd is None:
+        real_shutdown()
+        return
+    current, channel.current, runtime.hvd, runtime.has_shut_down = channel.current, None, None, True
+    if current is not None and "failure" not in recorder.facts:
+        current.await_deferred()
+    recorder.note_facts(left=True)
+    slot = recorder.thread.slot
+    outer = slot.enter(_SHUTDOWN)
+    _alert()
+    try:
+        real_shutdown()
+    finally:
+        slot.enter(outer)
+
+
+def abort(reason: str) -> NoReturn:
+    """Ends the whole job on purpose, with a report that quotes `reason`."""
+    fail(failures.REQUESTED, str(reason))
+    if is_supervised():
+        responder.wrapped_up.wait(min(runtime.options.callback_timeout + _VERDICT_WAIT, threading.TIMEOUT_MAX))
+        threading.Event().wait(_VERDICT_WAIT)
+    else:
+        responder.run_callbacks(responder.Abort("requested", (), str(reason), None), runtime.options.callback_timeout)
+    say(f"ending this rank: {reason}")
+    os._exit(runtime.options.exit_code)
+
+
+def is_supervised() -> bool:
+    return runtime.protection is not None and runtime.protection.is_active
+
+
+def fail(kind: str, text: str) -> None:
+    if "failure" not in recorder.facts:
+        recorder.note_facts(failure=kind, failure_text=shorten(text, 600))
+    _alert()
+
+
+def await_verdict() -> None:
+    """Keeps a rank that has failed where it is, until the others have given their evidence."""
+    if is_supervised() and runtime.options.action == "abort":
+        responder.wrapped_up.wait(min(runtime.options.callback_timeout + _VERDICT_WAIT, threading.TIMEOUT_MAX))
+
+
+def fail_and_await_end(kind: str, text: str) -> None:
+    """Returns only if nothing ends the job."""
+    fail(kind, text)
+    if is_supervised():
+        await_verdict()
+        # Under action="warn", long enough for the monitors to see where this rank is.
+        threading.Event().wait(_VERDICT_WAIT if runtime.options.action == "abort" else 2.0)
+
+
+def _on_mismatch(problem: str) -> None:
+    fail_and_await_end(failures.MISMATCH, problem)
+
+
+def end_alone(problem: str) -> None:
+    """A missed deadline where there is no monitor."""
+    if runtime.options.action == "warn":
+        say(f"warning: {problem}.")
+        return
+    say(f"ending this rank: {problem}. There is no report, because no monitor is running.")
+    os._exit(runtime.options.exit_code)
+
+
+def _give_stderr_back() -> None:
+    if runtime.protection is not None:
+        runtime.protection.give_stderr_back()
+
+
+def _alert() -> None:
+    if runtime.protection is not None and runtime.protection.is_active:
+        runtime.protection.alert()
+
+
+def _forget_in_child() -> None:
+    """A forked loader is not the rank, and must not write to its record."""
+    if runtime.protection is not None:
+        runtime.protection.forget_in_child()
+    runtime.protection, runtime.hvd, channel.current = None, None, None
+    recorder.detach()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,87 @@
+"""What a program can tell hvdsafe: a step is done, a block has its own limit, the GPU should have finished."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from hvdsafe.diagnosis import state as failures
+from hvdsafe.errors import CudaError, CudaTimeout, OptionError
+from hvdsafe.gpu.probe import probe
+from hvdsafe.options import deadline
+from hvdsafe.rank import lifecycle
+from hvdsafe.rank.lifecycle import runtime
+from hvdsafe.record.layout import STEPS, Activity, Doing
+from hvdsafe.record.writer import recorder
+from hvdsafe.text import duration
+from hvdsafe.votes import channel
+
+
+def step(**notes: object) -> None:
+    """Marks progress. The last notes, such as the epoch, batch or file, appear in the report."""
+    if channel.is_tracing():
+        channel.refuse_tracing("step")
+    if runtime.options.sync_steps:
+        _synchronize_step(notes)
+    recorder.header[STEPS] += 1
+    if notes:
+        recorder.write_notes(notes)
+
+
+def _synchronize_step(notes: dict[str, object]) -> None:
+    # The work may be that of the last notes or of these, as step() may come before or after it. The report gets both.
+    marked = ", ".join(f"{key}={value}" for key, value in notes.items())
+    synchronize(math.inf, f" at step {recorder.header[STEPS] + 1}" + (f" ({marked})" if marked else ""))
+
+
+def section(name: str, *, timeout: object = None) -> contextlib._GeneratorContextManager[None]:
+    """A context manager and decorator that names a block.
+
+    With `timeout`, that is the block's only limit, on this rank and on those that wait for it. It is a hard deadline.
+    """
+    if not isinstance(name, str):
+        raise OptionError('section needs a name, as in @hvdsafe.section("upload", timeout=3600).')
+    # With "off", the block still has a limit of its own, which is never reached.
+    return _section(name, math.inf if timeout is None else min(deadline(timeout), 1e12))
+
+
+@contextlib.contextmanager
+def _section(name: str, seconds: float) -> Iterator[None]:
+    channel.refuse_tracing("section")
+    section_id = recorder.open_section(name, seconds)
+    try:
+        yield
+    finally:
+        recorder.close_section(section_id)
+
+
+def cuda_synchronize(timeout: object = None) -> None:
+    """Waits for this process's GPU work. Returns at once if it has no CUDA context.
+
+    A missed `timeout` or a sticky error ends the job with a report. Before `init`, or where nothing ends the job, it
+    raises CudaTimeout or CudaError instead; without a `timeout`, it then waits as long as the option of that name.
+    """
+    channel.refuse_tracing("cuda_synchronize")
+    synchronize(deadline(timeout), "")
+
+
+def synchronize(seconds: float, when: str) -> None:
+    is_watched = lifecycle.is_supervised() and runtime.hvd is not None
+    if is_watched and runtime.options.action == "abort":
+        patience = seconds + 60  # the monitor ends the job first
+    else:
+        patience = min(seconds, runtime.options.timeout.seconds) if math.isinf(seconds) else seconds
+    slot = recorder.thread.slot
+    outer = slot.enter(Activity(Doing.GPU_SYNC, "cuda_synchronize", timeout=seconds))
+    try:
+        for context in probe.run(patience):
+            device = f"CUDA device {context['device']}"
+            if context["state"] == "fault" and is_watched:
+                lifecycle.fail_and_await_end(failures.GPU_FAULT, f"{device} reports {context['error']}{when}")
+            if context["error"]:
+                raise CudaError(f"{device} reports {context['error']}{when}.")
+            if context["state"] != "idle":
+                raise CudaTimeout(f"{device} did not finish its work within {duration(patience)}.")
+    finally:
+        slot.enter(outer)

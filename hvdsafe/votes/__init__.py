@@ -1,0 +1,1 @@
+"""Barriers, votes and the iteration built on them. No framework is known here."""

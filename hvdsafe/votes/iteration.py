@@ -1,0 +1,226 @@
+"""A loop over batches that all ranks leave on the same step."""
+
+from __future__ import annotations
+
+import numbers
+import time
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Callable, Generic, NamedTuple, TypeVar
+
+from hvdsafe import threads, values
+from hvdsafe.errors import OptionError, PeerError, UsageError
+from hvdsafe.options import deadline
+from hvdsafe.record.layout import Activity, Doing
+from hvdsafe.record.writer import recorder
+from hvdsafe.text import name_ranks, ranks_do, say
+from hvdsafe.votes import channel, voting
+from hvdsafe.votes.channel import Channel, Lane
+from hvdsafe.votes.voting import ERROR, LEFT, OUT_OF_DATA, STOP, Agreement
+
+T = TypeVar("T")
+_END: Any = object()
+_NEXT = Activity(Doing.INPUT, "next() of its batches")
+_VOTE = "iterate's vote"
+_has_mentioned_unused_data = False
+
+
+class Epoch(NamedTuple):
+    """How a pass over the data ended. It is the same on every rank."""
+
+    batches: dict[int, int]  # real batches used, by rank
+    ran_out: tuple[int, ...]
+    stopped_by: tuple[int, ...]
+
+
+def iterate(
+    batches: Iterable[T],
+    *,
+    until: str = "shortest",
+    filler: Any = None,
+    timeout: object = None,
+    sync: Callable[[], object] | None = None,
+    every: object = None,
+    process_set: Any = None,
+) -> Iteration[T]:
+    """Loops over this rank's batches so that all ranks leave the loop on the same step.
+
+    With `until="longest"`, ranks that have run out get `filler` until all are done. With `sync` and `every` (a number
+    of steps, or a duration as text), ranks vote only that often, and call `sync` after each vote and at the end.
+    Each `for` loop over the result is one epoch.
+    """
+    channel.refuse_tracing("iterate")
+    try:
+        until = values.choice(until, ("shortest", "longest"))
+    except ValueError as error:
+        raise OptionError(f"Bad value {until!r} for until: {error}") from None
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise OptionError(f"batches must be iterable, and {type(batches).__name__} is not.")
+    deadline(timeout)
+    return Iteration(batches, until, filler, timeout, _Period.parse(sync, every), process_set)
+
+
+class _Period(NamedTuple):
+    sync: Callable[[], object]
+    steps: float
+    seconds: float
+
+    @classmethod
+    def parse(cls, sync: Callable[[], object] | None, every: object) -> _Period | None:
+        if sync is None and every is None:
+            return None
+        if not callable(sync) or every is None:
+            raise OptionError('sync and every go together, as in sync=average_weights, every=10 or every="100s".')
+        if isinstance(every, numbers.Integral) and int(every) > 0:
+            return cls(sync, int(every), values.OFF)
+        if isinstance(every, numbers.Real) or str(every).strip().isdigit():
+            raise OptionError(f'Bad value {every!r} for every: give steps as an integer above 0, or time as in "100s".')
+        return cls(sync, values.OFF, deadline(every))
+
+
+class Iteration(Generic[T]):
+    def __init__(
+        self, batches: Iterable[T], until: str, filler: Any, timeout: object, period: _Period | None, process_set: Any
+    ) -> None:
+        self._batches, self._until, self._filler = batches, until, filler
+        self._timeout, self._period, self._process_set = timeout, period, process_set
+        self.is_filler = False
+        self._wants_stop = False
+        self._epoch: Epoch | None = None
+        self._lane: Lane | None = None
+        self._stepwise: Generator[T, None, None] | None = None
+
+    @property
+    def epoch(self) -> Epoch | None:
+        """The last finished pass; None before the first."""
+        if self._lane is not None:
+            self._lane.await_deferred()
+        return self._epoch
+
+    def stop(self) -> None:
+        """Makes all ranks leave the loop at the next vote."""
+        self._wants_stop = True
+
+    def weight(self, examples: int = 1) -> float:
+        """The factor for this step's mean loss that makes Horovod's average the mean over all real examples.
+
+        It is 0 for a filler. All ranks must call it, on the same steps.
+        """
+        current = channel.require("weight")
+        if self._period is not None:
+            raise UsageError("weight needs all ranks on the same step, so it cannot be used with sync and every.")
+        lane, examples = current.lane(self._process_set), 0 if self.is_filler else int(examples)
+        voting.cast(current, lane, "weight", 0, self._timeout)
+        total = sum(voting.gather(lane, "weight", examples))
+        return examples * len(lane.members) / total if total else 0.0
+
+    def __iter__(self) -> Iterator[T]:
+        # Only the loop holds this generator, so `break` closes it at once.
+        return self._run_epoch(channel.require("iterate"))
+
+    def __next__(self) -> T:
+        self._stepwise = self._stepwise or self._run_epoch(channel.require("iterate"))
+        return next(self._stepwise)
+
+    def close(self) -> None:
+        """What `break` does, for those who call next() themselves."""
+        if self._stepwise is not None:
+            self._stepwise.close()
+        self._stepwise = None
+
+    def _run_epoch(self, current: Channel) -> Generator[T, None, None]:
+        lane = self._lane = current.lane(self._process_set)
+        source, period = _Source(self._batches), self._period
+        self._wants_stop = False
+        used, voted_after, voted_at = 0, 0, time.monotonic()
+        while True:
+            batch = source.fetch()
+            self.is_filler = batch is _END
+            flags = ERROR if source.error else OUT_OF_DATA if self.is_filler else 0
+            flags |= STOP if self._wants_stop or current.stop_requested else 0
+            if (
+                flags
+                or not period
+                or used - voted_after >= period.steps
+                or time.monotonic() - voted_at >= period.seconds
+            ):
+                tally = voting.cast(current, lane, _VOTE, flags, self._timeout)
+                agreed = voting.agreement(tally, lane.members)
+                is_over = not agreed and (self._until == "shortest" or not agreed.any_data or any(tally[1:]))
+                if is_over:
+                    self._sum_up(current, lane, agreed, used)
+                    _raise_errors(source, agreed)
+                if period and not tally[-1]:  # a rank that has left the loop takes no part in an average
+                    period.sync()
+                if is_over:
+                    return
+                voted_after, voted_at = used, time.monotonic()
+            if not (period and self.is_filler):
+                used += not self.is_filler
+                try:
+                    yield self._filler if self.is_filler else batch
+                except GeneratorExit:
+                    self._leave(current, lane, used)
+                    raise
+
+    def _leave(self, current: Channel, lane: Lane, used: int) -> None:
+        """Votes without waiting. The loop may have ended by an exception, which must not wait for the other ranks."""
+        earlier = lane.deferred
+
+        def vote() -> None:
+            while earlier is not None and not threads.finishes(earlier, 1.0):
+                pass
+            flags = STOP | LEFT | (OUT_OF_DATA if was_filler else 0)
+            tally = voting.cast(current, lane, _VOTE, flags, self._timeout, in_turn=False)
+            self._sum_up(current, lane, voting.agreement(tally, lane.members), used)
+
+        was_filler = self.is_filler
+        if channel.current is current:
+            lane.deferred = threads.start("vote", vote)
+
+    def _sum_up(self, current: Channel, lane: Lane, agreed: Agreement, used: int) -> None:
+        global _has_mentioned_unused_data
+        counts = voting.gather(lane, _VOTE, used)
+        self._epoch = Epoch(dict(zip(lane.members, counts)), agreed.out_of_data, agreed.stops)
+        leaves_data = agreed.out_of_data and agreed.any_data and not agreed.stops and not agreed.errors
+        if leaves_data and current.rank == lane.members[0] and not _has_mentioned_unused_data:
+            _has_mentioned_unused_data = True
+            rest = name_ranks(set(lane.members) - set(agreed.out_of_data))
+            say(
+                f"{name_ranks(agreed.out_of_data)} ran out of data after {min(counts)} batches, so the rest on {rest} "
+                'goes unused. iterate(..., until="longest") uses everything.'
+            )
+
+
+class _Source:
+    """This rank's batches. An exception is kept for after the vote."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+        self._iterator: Iterator[Any] | None = None
+        self._is_over = False
+        self.error: list[Exception] = []
+
+    def fetch(self) -> Any:
+        if self._is_over:
+            return _END
+        slot = recorder.thread.slot
+        outer = slot.enter(_NEXT)
+        try:
+            if self._iterator is None:
+                self._iterator = iter(self._batches)
+            return next(self._iterator)
+        except Exception as error:  # noqa: BLE001 - raised again once the other ranks know
+            self._is_over = True
+            # OutOfRangeError is how Session.run says StopIteration.
+            if not isinstance(error, StopIteration) and type(error).__name__ != "OutOfRangeError":
+                self.error.append(error)
+            return _END
+        finally:
+            slot.finish(outer)
+
+
+def _raise_errors(source: _Source, agreed: Agreement) -> None:
+    if source.error:
+        raise source.error.pop()
+    if agreed.errors:
+        raise PeerError(f"{ranks_do(agreed.errors, 'has', 'have')} failed to get the next batch.", agreed.errors)
