@@ -8,6 +8,7 @@ import sys
 from typing import Callable
 
 from hvdsafe.errors import UsageError
+from hvdsafe.rank.endings import note_exit_status
 from hvdsafe.rank.lifecycle import protect
 
 
@@ -32,7 +33,11 @@ def prepare(words: list[str]) -> Callable[[], object]:
 def _as_new_main(run: Callable[[], object]) -> None:
     sys.modules["hvdsafe._launcher"] = sys.modules["__main__"]  # keeps the frames below us alive
     sys.modules["__main__"] = type(sys)("__main__")
-    run()
+    try:
+        run()
+    except SystemExit as leaving:
+        note_exit_status(leaving.code)
+        raise
 
 
 def _run_script(path: str) -> None:

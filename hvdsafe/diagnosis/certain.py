@@ -54,7 +54,7 @@ def interruption(job: Job) -> RankState | None:
     events += [(state.left_at, state) for state in job.states if state.left_at > NEVER and not events]
     if not events:
         return None
-    at, first = min(events, key=lambda event: event[0])
+    at, first = min(events, key=lambda event: (event[0], _was_interrupted(event[1]), _signature(event[1])))
     if first.failure == failures.REQUESTED:
         return None
     if _was_interrupted(first) or any(at - _AFTERMATH <= state.signalled_at <= at for state in job.states):
@@ -68,7 +68,7 @@ def _maybe_killed(state: RankState) -> bool:
 
 
 def first_trouble(job: Job) -> Verdict | None:
-    troubled = [state for state in job.states if _trouble_at(state) > NEVER]
+    troubled = [state for state in job.states if _trouble_at(state) > NEVER and not _was_interrupted(state)]
     if not troubled:
         return None
     at = min(map(_trouble_at, troubled))

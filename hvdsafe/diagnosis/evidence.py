@@ -42,8 +42,10 @@ class Evidence(TypedDict, total=False):
     missing: list[str]
 
 
-_LIBRARY_PATH = re.compile(r"[/\\](site|dist)-packages/|/lib/python3[.\d]*/|/hvdsafe/(\w+/)?\w+\.py$|^<(frozen|string)")
-_GENERATED_PATH = re.compile(r"__autograph_generated_file")
+_OUR_PATH = re.compile(r"/hvdsafe/((adapters|cli|gpu|rank|record|votes)/\w+|threads|__main__)\.py$")
+_LIBRARY_PATH = re.compile(
+    r"/(site|dist)-packages/(?!hvdsafe/drill/)|/lib/python3[.\d]*/(?!\w+-packages/)|^<|/bin/hvdsafe$"
+)
 _IDLE = re.compile(
     r"WaitForWork|BackgroundThreadLoop|event_base_loop|UnboundedWorkQueue::PooledThreadFunc.*\n.*(wait|nsync)"
     r"|blas_thread_server|handle_fildes_io|horovod::common::ThreadPool::loop|gomp_.*barrier_wait|gloo::.*Loop::run"
@@ -54,7 +56,11 @@ _IN_MPI = re.compile(r"^P?MPI_(Barrier|Bcast|Allreduce|Allgatherv?|Gatherv?|Redu
 
 
 def is_users(file: str) -> bool:
-    return not _LIBRARY_PATH.search(file) and not _GENERATED_PATH.search(file)
+    return not (_LIBRARY_PATH.search(file) or is_ours(file) or "__autograph_generated_file" in file)
+
+
+def is_ours(file: str) -> bool:
+    return bool(_OUR_PATH.search(file))
 
 
 def symbols(thread: Thread) -> str:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from hvdsafe.diagnosis import deadlines
 from hvdsafe.diagnosis.roles import Job, Role, describe
 from hvdsafe.diagnosis.verdict import ranks_of
+from hvdsafe.record.layout import Phase
 from hvdsafe.text import duration, name_ranks, ranks_do
 
 
@@ -20,6 +21,8 @@ def awaited(job: Job) -> tuple[int, ...]:
 
 def stall_warning(job: Job) -> str:
     quiet = duration(deadlines.quiet_for(job))
+    if any(state.phase <= Phase.INIT for state in job.present):
+        return f"warning: init has not finished, and nothing has happened for {quiet}. The {deadlines.quiet_limit(job)[1]}."
     verdict = deadlines.name_culprits(job, "", ignoring=set())
     named = set(verdict.culprits or verdict.suspects)
     places = sorted({describe(state) for state in job.present if state.rank in named})

@@ -28,18 +28,18 @@ def is_gpu_fault(line: str) -> bool:
     return bool(_FAULT.search(line))
 
 
-def is_notable(line: str) -> bool:
-    return any(pattern.search(line) for pattern in (_FAULT, _FATAL, _LIBRARY_ERROR, _OUT_OF_MEMORY))
+def may_be_fatal(line: str) -> bool:
+    """An allocator that ran out of memory and carried on does not count."""
+    if _HARMLESS.search(line):
+        return False
+    is_library_error = _LIBRARY_ERROR.search(line) and "OUT_OF_MEMORY" not in line
+    return bool(_FAULT.search(line) or _FATAL.search(line) or is_library_error)
 
 
-def last_words(notable: Sequence[str], tail: Sequence[str]) -> LastWords:
-    """Picks the first fatal error, not its echoes. An allocator that ran out and carried on is not one."""
-    lines = [_TIMESTAMP.sub("", line).strip() for line in notable if not _HARMLESS.search(line)]
-    fault = next(filter(_FAULT.search, lines), "")
-    errors = [
-        line for line in lines if _FATAL.search(line) or (_LIBRARY_ERROR.search(line) and "OUT_OF_MEMORY" not in line)
-    ]
-    quote = fault or next(iter(errors), "")
+def last_words(errors: Sequence[str], tail: Sequence[str]) -> LastWords:
+    """Picks the first fatal error, not its echoes."""
+    fault = next(filter(is_gpu_fault, errors), "")
+    quote = _TIMESTAMP.sub("", fault or next(iter(errors), "")).strip()
     return LastWords(quote=quote, gpu_fault=bool(fault), out_of_memory=is_out_of_memory(quote), tail=list(tail))
 
 

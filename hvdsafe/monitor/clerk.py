@@ -53,6 +53,8 @@ class Clerk:
                 self._keep_trace()
                 if self.node is not None and self.node.leads(self._clock()):
                     self.requests = mailbox.pending(self.folder.path)
+                    if self.requests:
+                        self.node.roster.news.set()
 
     def _keep_trace(self) -> None:
         state, now = self._witness.state, self._clock()

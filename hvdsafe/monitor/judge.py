@@ -37,6 +37,7 @@ class Judge:
         self.is_dismissed = False
         self._began_at, self._began_on = clock(), time.time()
         self._next_warning = options.warn_after
+        self._deadline = math.inf
         self._said: set[str] = set()
         self._answered: collections.deque[str] = collections.deque(maxlen=64)
         self._reported: tuple[Cause, tuple[int, ...]] | None = None
@@ -47,7 +48,10 @@ class Judge:
             own = node.roster.known().get(node.rank)
             leads = node.leads(self._clock())
             unsettled = leads and any(state.dead or state.failure for state in node.roster.known().values())
-            node.roster.news.wait(node.size / 8000 + (0.02 if unsettled else tick if leads else 0.5))
+            # A turn costs time in proportion to the ranks, so a large job takes fewer, but never misses a deadline.
+            pause = node.size / 4000 + (0.02 if unsettled else tick if leads else 0.5)
+            node.roster.news.wait(min(pause, max(self._deadline - self._clock(), 0.01)))
+            self._deadline = math.inf
             node.roster.news.clear()
             if own is None or self.is_dismissed:
                 continue
@@ -162,6 +166,8 @@ class Judge:
     def _while_healthy(self, job: Job) -> None:
         if not job.present:
             self.inquiry.tell("release")
+        elif (left := deadlines.quiet_limit(job)[0] - deadlines.quiet_for(job)) > 0:
+            self._deadline = job.now + left
         self._answer_requests()
         if deadlines.quiet_for(job) < self.options.warn_after:
             self._next_warning = self.options.warn_after
@@ -173,7 +179,7 @@ class Judge:
             ):
                 self._next_warning = 3 * quiet
                 self._say(warnings.stall_warning(job))
-        notices = warnings.gpu_warnings(job)
+        notices = warnings.gpu_warnings(job) if self.inquiry.node.rank == 0 else {}  # a standby would repeat them
         is_settled = self._clerk.node is not None and job.now - self._began_at > job.limits.silence
         if is_settled and "link" not in self._said and (unwatched := warnings.unwatched_ranks(job)):
             is_spokesman = topology.is_hub(self.inquiry.node.rank, len(job.states))

@@ -20,7 +20,7 @@ def stacks_of(pid: int) -> list[dict[str, Any]]:
             "name": thread.name or str(thread.tid),
             "python": [[f.code.filename, f.code.location.lineno, f.code.scope] for f in thread.frames],
             "native": [
-                [frame.symbol[:240], os.path.basename(frame.library)]
+                [frame.symbol[:240], os.path.basename(frame.library).replace(f": {pid}]", "]")]
                 for frame in thread.native_frames
                 if not frame.symbol.endswith("(inlined)") or "::" in frame.symbol
             ],

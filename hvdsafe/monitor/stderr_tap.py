@@ -20,8 +20,11 @@ _LONGEST_LINE = 8192
 _STALL_HEADING = re.compile(r"(Missing|Stalled) ranks:")
 _STALL_LINE = re.compile(r"(\d{1,6})!?: \[(.*)\]$")
 _ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\w*(: |$)")
-_QUICK_LOOK = re.compile(rb"CU|rror|fail|emory|F[ \d]|what\(\)|ranks:|OOM|free|corrupt|smash|Traceback|assert|Exhaust")
-_DUMP_LINE = re.compile(rb'  File "|(Current t|T)hread 0x|Extension modules:|  <no Python frame>')
+_QUICK_LOOK = re.compile(rb"CU|rror|fail|illegal|F[ \d]|what\(\)|ranks:|free|corrupt|smash|Traceback|assert|timed out")
+# What follows a crash and would crowd out the lines before it: faulthandler's stacks, and the deep end of Open MPI's.
+_DUMP_LINE = re.compile(
+    rb'  File "|(Current t|T)hread 0x|Extension modules:|  <no Python|\[\S+:\d+\] (?!\[ [45]\]|Fail)'
+)
 _MAX_STALL_GROUPS = 64
 # Errors that the rank outlived by this long did not kill it.
 _OUTLIVED = 5.0
@@ -69,14 +72,17 @@ class Transcript:
             elif self._in_traceback and not line.startswith(" "):
                 self._in_traceback = False
                 self.last_error = shorten(line, 300) if _ERROR_LINE.match(line) else self.last_error
-            if messages.is_notable(line):
+            if messages.may_be_fatal(line):
                 self._note(shorten(line, 500), now, progress_at)
 
     def _note(self, line: str, now: float, progress_at: float) -> None:
         kept = [entry for entry in self._notable if entry[0] >= progress_at - _OUTLIVED]
-        # The first lines are the cause and the last ones the death. Those in between are echoes.
-        self._notable = [*kept[:32], *kept[32:][-31:], (now, line)]
-        if messages.is_gpu_fault(line):
+        is_fault = messages.is_gpu_fault(line)
+        # The first few of each kind are enough: what follows them are echoes.
+        if sum(messages.is_gpu_fault(earlier) == is_fault for _, earlier in kept) < 8:
+            kept.append((now, line))
+        self._notable = kept
+        if is_fault:
             self.gpu_fault_at = now
 
     def stall(self) -> tuple[tuple[str, str], ...]:

@@ -28,7 +28,8 @@ def describe(error: BaseException) -> str:
     telling = [line for line in lines if not line.startswith(("File ", "[[", "Detected at"))]
     gpu_lines = list(filter(is_gpu_fault, lines))
     message = " ".join(gpu_lines[:1] or (telling[-1:] if is_graph_error else lines))
-    return shorten(f"{type(error).__name__}: {message}" if message else type(error).__name__, 600)
+    name = type(error).__name__
+    return shorten(f"{name}: {message.removeprefix(f'{name}: ')}" if message else name, 600)
 
 
 def _kind_of(error: BaseException, text: str) -> str:
@@ -45,6 +46,11 @@ def _is_uncaught(error: BaseException) -> bool:
     if error.__traceback__ is None or is_interactive() or id(error) != id(last):
         return False
     return error.__traceback__.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+def note_exit_status(status: object) -> None:
+    if threading.current_thread() is threading.main_thread():
+        recorder.note_facts(status=status & 255 if isinstance(status, int) else int(status is not None))
 
 
 def is_interactive() -> bool:
@@ -89,8 +95,7 @@ class Endings:
         """An exit handler cannot learn the status, and the process may never get as far as showing it."""
 
         def exit(status: Any = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                recorder.note_facts(status=status & 255 if isinstance(status, int) else int(status is not None))
+            note_exit_status(status)
             try:
                 real_exit(status)
             except SystemExit as error:

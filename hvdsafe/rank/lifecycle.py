@@ -22,6 +22,7 @@ from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.options import Options, resolve
 from hvdsafe.rank import endings, responder
 from hvdsafe.rank.protection import Protection, join, thread_ids
+from hvdsafe.record.control import OWNER_VARIABLE
 from hvdsafe.record.layout import Activity, Doing, Phase
 from hvdsafe.record.writer import recorder
 from hvdsafe.text import say, shorten
@@ -68,7 +69,10 @@ def protect(*, config: object = None, **options: object) -> None:
         )
     horovod.intercept_init(_around_init)
     runtime.arguments, runtime.config = arguments, config
-    _apply(checked)
+    # A config is also read by loader processes and by tools that never call hvd.init(). Those may idle for hours.
+    is_surely_a_rank = launcher.rank_and_size()[1] > 1 and OWNER_VARIABLE not in os.environ
+    if runtime.protection is not None or is_surely_a_rank:
+        _apply(checked)
 
 
 def _options_from(arguments: dict[str, object], config: object) -> Options:
@@ -104,11 +108,12 @@ def _start_protection(options: Options) -> None:
 
 
 def _around_init(real_init: Callable[[], None], comm: Any) -> None:
+    _apply(_options_from(runtime.arguments, returnn.find_config() if runtime.config is None else runtime.config))
+    _listen_for_stop(runtime.options.stop_signal)
     if runtime.hvd is not None:
         real_init()
         _install_hooks(runtime.hvd.rank())  # the program may use a second framework
         return
-    _apply(_options_from(runtime.arguments, returnn.find_config() if runtime.config is None else runtime.config))
     options, hvd = runtime.options, horovod.find()
     if options.enabled:
         shortest = min(options.timeout.seconds, learning.FLOOR if options.timeout.auto else math.inf)
@@ -137,7 +142,6 @@ def _around_init(real_init: Callable[[], None], comm: Any) -> None:
     )
     horovod.intercept_shutdown(_around_shutdown)
     _install_hooks(hvd.rank())
-    _listen_for_stop(options.stop_signal)
     recorder.note_facts(phase=Phase.RUNNING)
 
 
@@ -178,8 +182,7 @@ def _install_hooks(rank: int) -> None:
 
 def _listen_for_stop(number: int) -> None:
     def request_stop(*_: object) -> None:
-        if channel.current is not None:
-            channel.current.stop_requested = True
+        channel.stop_requested = True
 
     if number and threading.current_thread() is not threading.main_thread():
         raise UsageError(

@@ -140,9 +140,9 @@ def _where(state: RankState, found: Evidence) -> str:
 
 def _telling_frame(frames: list[list[Any]]) -> list[Any] | None:
     """The innermost frame of the user's, or else of a library above the frameworks, such as RETURNN."""
-    below = re.compile(r"/(tensorflow|keras|torch|horovod|hvdsafe/\w+)/|/lib/python3[.\d]*/(?!\w+-packages)|^<")
+    below = re.compile(r"/(tensorflow|keras|torch|horovod)/|/lib/python3[.\d]*/(?!\w+-packages)|^<")
     users = [frame for frame in frames if stacks.is_users(frame[0])]
-    above = [frame for frame in frames if not below.search(frame[0])]
+    above = [frame for frame in frames if not below.search(frame[0]) and not stacks.is_ours(frame[0])]
     return (users or above or frames or [None])[-1]  # type: ignore[list-item]
 
 
@@ -153,7 +153,7 @@ def _inner_path(found: Evidence) -> list[str]:
         native, key=lambda t: (not _GPU_CALL.search(stacks.symbols(t)), not stacks.is_executing(t), not t["main"])
     )
     path = []
-    if threads and (op := _OP.findall(stacks.symbols(threads[0]))):
+    if threads and (op := _OP.findall(stacks.symbols(threads[0]))) and not op[-1].endswith("Device"):
         path.append(op[-1])
     for thread in found.get("python", ()):
         if not thread["main"] and any(frame[0].endswith("ops/script_ops.py") for frame in thread["frames"]):

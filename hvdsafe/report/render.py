@@ -15,8 +15,8 @@ from hvdsafe.text import duration, name_ranks, printable, shorten
 _LOG_LINES = 90
 _WIDTH = 118
 _INTERPRETER = re.compile(
-    r"_?Py[A-Z_]|.*vectorcall|(pymain|pyrun|run_eval|run_mod|slot_tp|cfunction|method|ffi|_ctypes|_call_function)_"
-    r"|(do_call_core|call_function|function_code_fastcall|_start|start_thread|(__)?clone3?|__libc_start)|\?\?\?"
+    r"_?Py[A-Z_]|.*vectorcall|(pymain|run_eval|slot_tp|cfunction|method|ffi|_?pyrun|_ctypes|_call_function)_"
+    r"|(run_mod|do_call_core|call_function|function_code_fastcall|_start|start_thread|(__)?clone3?|__libc_start)|\?\?\?"
     r"|std::_Function_handler|.*PThread::ThreadFn|.*pybind11::"
 )
 
@@ -114,7 +114,7 @@ def _python_frames(frames: list[list[Any]], full: bool) -> Iterator[str]:
         return f"{file}:{frame[1]} in {frame[2]}"
 
     users = [index for index, frame in enumerate(frames) if stacks.is_users(frame[0])]
-    library = [index for index, frame in enumerate(frames) if "/hvdsafe/" not in frame[0]]
+    library = [index for index, frame in enumerate(frames) if not stacks.is_ours(frame[0])]
     outside_frameworks = [index for index in library if not re.search(r"/(tensorflow|torch)/|^<", frames[index][0])]
     kept = {*(users or outside_frameworks)[-6:], *library[-1:]}
     yield from _frames(frames, show, set(range(len(frames))) if full else kept)

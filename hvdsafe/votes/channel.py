@@ -54,7 +54,6 @@ class Channel:
     is_supervised: Callable[[], bool]  # a monitor enforces deadlines and ends the job
     on_missed_deadline: Callable[[str], None]  # stands in for the monitor where there is none
     on_mismatch: Callable[[str], None]
-    stop_requested: bool = False
     _main_thread: int = field(default_factory=threading.get_ident)
     _lanes: dict[tuple[object, bool], Lane] = field(default_factory=dict)
 
@@ -84,6 +83,7 @@ class Channel:
 
 
 current: Channel | None = None
+stop_requested = False  # by stop_signal
 # An adapter replaces this with a test for code that runs once, while a graph is built, instead of on every call.
 is_tracing: Callable[[], bool] = bool
 

@@ -136,7 +136,7 @@ class Iteration(Generic[T]):
             batch = source.fetch()
             self.is_filler = batch is _END
             flags = ERROR if source.error else OUT_OF_DATA if self.is_filler else 0
-            flags |= STOP if self._wants_stop or current.stop_requested else 0
+            flags |= STOP if self._wants_stop or channel.stop_requested else 0
             if (
                 flags
                 or not period

@@ -50,7 +50,7 @@ def agree(
     current = channel.require("agree")
     lane = current.lane(process_set)
     flags = (
-        (0 if have_data else OUT_OF_DATA) | (ERROR if error else 0) | (STOP if stop or current.stop_requested else 0)
+        (0 if have_data else OUT_OF_DATA) | (ERROR if error else 0) | (STOP if stop or channel.stop_requested else 0)
     )
     return agreement(cast(current, lane, "agree", flags, timeout), lane.members)
 

@@ -1,0 +1,155 @@
+"""Prints the figures of docs/performance.md: python -m benchmarks.run [PART...]"""
+
+import json
+import re
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import plot, scorecard
+from hvdsafe.drill.launch import Launch, local_launcher
+
+ROOT = Path(__file__).parents[1]
+INIT = """
+import json, time, horovod.tensorflow as hvd
+began = time.perf_counter()
+{}
+if hvd.rank() == 0: print("RESULT", json.dumps(time.perf_counter() - began))
+"""
+
+
+def result_of(*words, ranks=0, python=sys.executable):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*(local_launcher(ranks) if ranks else []), str(python), *words]
+        with Launch(command, Path(folder), {"HVDSAFE_DIR": folder}, ROOT) as job:
+            log = job.finish(600).log
+    if not (found := re.search(r"RESULT (.*)", log)):
+        sys.exit(f"{' '.join(words)} gave no result:\n{log[-3000:]}")
+    return json.loads(found[1])
+
+
+def spread(samples, unit, digits=".3g"):
+    low, middle, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return f"{middle:{digits}} {unit} ({low:{digits}} to {high:{digits}})"
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def verdict(target, is_met):
+    return f"{target}: {'met' if is_met else 'MISSED'}"
+
+
+def calls():
+    peer = result_of("benchmarks/peer_heartbeat.py", python=ROOT / ".venv-peer/bin/python")
+    ours = result_of("-m", "benchmarks.calls", ranks=2)
+    median = {
+        name: statistics.median(samples) for name, samples in {**peer, **ours}.items() if isinstance(samples, list)
+    }
+    for name in ("step", "step with notes"):
+        ratio = median["heartbeat"] / median[name]
+        row(
+            name,
+            spread(ours[name], "us"),
+            f"heartbeat {spread(peer['heartbeat'], 'us')}",
+            verdict(f"100x cheaper ({ratio:.0f}x)", ratio >= 100),
+        )
+    for name in ("function hook", "session hook"):
+        added = [hooked - plain for hooked, plain in zip(ours[name], ours["unhooked"])]
+        row(name, f"adds {spread(added, 'us')}", "", verdict("3 us", statistics.median(added) <= 3))
+    for name in ("agree", "barrier"):
+        faster, slower = median["Session.run"] / median[name], median[name] / median["Iallreduce"]
+        peers = f"Session.run {spread(ours['Session.run'], 'us', '.0f')}; Iallreduce {spread(ours['Iallreduce'], 'us')}"
+        targets = (
+            verdict(f"50x faster ({faster:.0f}x)", faster >= 50),
+            verdict(f"within 3x ({slower:.1f}x)", slower <= 3),
+        )
+        row(name, spread(ours[name], "us"), peers, "; ".join(targets))
+    row("a long wait", f"{ours['wait_cpu']:.1%} of a core", "", verdict("no spinning", ours["wait_cpu"] < 0.1))
+    before, after = ours["monitor_mb"]
+    cost = f"{before:.1f} MB, {after:.1f} MB a million steps later; {ours['monitor_cpu']:.2%} of a core"
+    row(
+        "monitor",
+        cost,
+        f"{peer['monitor_mb']:.0f} MB",
+        verdict("30 MB, 0.5%", after <= 30 and ours["monitor_cpu"] <= 0.005),
+    )
+
+
+def training():
+    for kind in ("keras", "loop", "returnn"):
+        seconds = result_of("-m", "benchmarks.training", kind, ranks=2)
+        slower, noise = (
+            [100 * (a / b - 1) for a, b in zip(seconds[mode], seconds["plain"])]
+            for mode in ("protected", "plain again")
+        )
+        name = f"training, {kind}, {1000 * statistics.median(seconds['plain']):.0f} ms steps"
+        row(
+            name,
+            spread(slower, "%", "+.2f"),
+            f"plain against plain {spread(noise, '%', '+.2f')}",
+            verdict("0.5%", statistics.median(slower) <= 0.5),
+        )
+
+
+def init():
+    pairs = [
+        [result_of("-c", INIT.format(call), ranks=2) for call in ("hvd.init()", "import hvdsafe; hvdsafe.init()")]
+        for _ in range(5)
+    ]
+    added = [ours - plain for plain, ours in pairs]
+    row(
+        "init",
+        f"adds {spread(added, 's', '.2f')}",
+        f"hvd.init {spread([pair[0] for pair in pairs], 's', '.2f')}",
+        verdict("0.3 s", statistics.median(added) <= 0.3),
+    )
+
+
+def ending():
+    pairs = [[scorecard.run("stuck", is_plain)[1] - scorecard.LIMIT for is_plain in (False, True)] for _ in range(3)]
+    ours, peer = zip(*pairs)
+    row(
+        "deadline to job gone, 3 ranks",
+        spread(ours, "s", ".1f"),
+        f"stall shutdown {spread(peer, 's', '.1f')}",
+        verdict("3 s", statistics.median(ours) <= 3),
+    )
+
+
+def scale():
+    heading("simulated ranks", "deadline to report", "leader's CPU", "peak memory", "open files", "log lines")
+    results = [result_of("-m", "benchmarks.scale", str(size)) for size in (16, 256, 4096, 16384)]
+    for found in results:
+        row(
+            found["ranks"],
+            f"{found['seconds']:.2f} s",
+            f"{found['load']:.1%}",
+            f"{found['mb']:.0f} MB",
+            found["files"],
+            found["lines"],
+        )
+    (ROOT / "docs/scale.svg").write_text(plot.svg(results))
+
+
+def drills():
+    heading("drill", "hvdsafe: ends after", "culprit", "stack", "Horovod: ends after", "culprit", "stack")
+    for cells in scorecard.rows():
+        row(*cells)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (calls, training, init, ending, scale, drills)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"Unknown parts {sorted(unknown)}. There are: {', '.join(parts)}.")
+    heading("what", "hvdsafe", "peer", "target")
+    for name in sys.argv[1:] or parts:
+        parts[name]()

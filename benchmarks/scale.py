@@ -1,0 +1,156 @@
+"""The real leader, link, diagnosis and report, with simulated ranks on loopback: python -m benchmarks.scale SIZE
+
+Every monitor that the leader talks to has real sockets: the 255 others of its group, and each hub and standby. The
+members of the other groups hand their messages to their hub inside its process. Stacks are canned, so the time that
+pystack takes is not included. The leader may open 1,024 files.
+"""
+
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import zmq
+
+from hvdsafe.diagnosis.state import Limits, RankState
+from hvdsafe.link import topology, wire
+from hvdsafe.link.node import Node
+from hvdsafe.link.sockets import LOOPBACK, Sockets
+from hvdsafe.monitor.inquiry import Inquiry
+from hvdsafe.monitor.judge import Judge
+from hvdsafe.options import Options
+from hvdsafe.record.layout import Doing
+from hvdsafe.report import store
+from hvdsafe.text import pack_ranks
+
+TIMEOUT, SETTLE, STEADY = 600.0, 5.0, 8.0
+clock = time.monotonic
+
+
+def stack(place):
+    frames = [[f"/site-packages/framework/module{depth}.py", depth, f"function{depth}"] for depth in range(30)]
+    return [{"name": "MainThread", "main": True, "count": 1, "frames": [["/home/user/train.py", 10, place], *frames]}]
+
+
+class Simulation:
+    """All ranks have waited for one since TIMEOUT before `deadline`."""
+
+    def __init__(self, size, deadline):
+        self.size, self.deadline, self.culprit = size, deadline, size * 2 // 3
+        self.heartbeat = topology.heartbeat_interval(TIMEOUT, size)
+        self.silence = 3 * self.heartbeat + 2.25
+        self._stacks = {False: {"python": stack("allreduce")}, True: {"python": stack("hang")}}
+
+    def state(self, rank):
+        began = self.deadline - TIMEOUT
+        waiting = {} if rank == self.culprit else {"doing": Doing.COLLECTIVE, "name": "allreduce", "collective": True}
+        times = dict.fromkeys(("since", "progress_at", "synced_at", "alive_at"), began)
+        common = {"step": 1000, "step_time": 1.0, "allowance": TIMEOUT, "allowance_reason": "timeout is 10m00s"}
+        return RankState(rank, f"node{rank // 8}", 1000 + rank, clock(), **times, **common, **waiting)
+
+    def members(self, node):
+        first, last = topology.hubs_of(node.rank, self.size)
+        return range(first + 1, last) if first and node.rank == first else range(0)
+
+    def feed(self, node, answers=(), with_states=True):
+        if members := self.members(node):
+            states = [wire.pack_state(self.state(rank), clock()) for rank in members] if with_states else []
+            node._from_below(b"members", {"type": "news", "states": states, "answers": list(answers)}, clock())
+
+    def answer(self, node, question):
+        is_poll = question["op"] == "poll"
+
+        def answer_of(rank):
+            return self._stacks[rank == self.culprit] if question["op"] == "testify" else None if is_poll else {}
+
+        node.answer(question["id"], answer_of(node.rank), clock(), self.state(node.rank) if is_poll else None)
+        members = set(self.members(node))
+        groups = filter(None, (members - {self.culprit}, members & {self.culprit}))
+        self.feed(node, [[question["id"], pack_ranks(ranks), answer_of(min(ranks))] for ranks in groups], is_poll)
+
+    def node(self, rank):
+        node = Node(rank, self.size, self.silence, lambda question: self.answer(node, question))
+        return node
+
+
+def run_others(simulation, root_port):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    sockets, size = Sockets("secret"), simulation.size
+    sockets.context.set(zmq.MAX_SOCKETS, 4096)
+    nodes = [
+        simulation.node(rank) for rank in range(1, size) if rank < topology.GROUP_SIZE or topology.is_hub(rank, size)
+    ]
+    ports = {node.rank: node.listen(sockets, LOOPBACK, None) for node in nodes if topology.is_hub(node.rank, size)}
+    for node in nodes:
+        for hub in topology.superiors(node.rank, size):
+            node.connect(sockets, hub, [LOOPBACK], {**ports, 0: root_port}[hub], clock())
+    due = {node: clock() + 2.0 for node in nodes}
+    is_first = set(nodes)
+    owners = {socket: node for node in nodes for socket, _ in node.poller.sockets}
+    poller = zmq.Poller()
+    for socket in owners:
+        poller.register(socket, zmq.POLLIN)
+    while clock() < simulation.deadline + 60:
+        ready = {owners[socket] for socket, _ in poller.poll(10)}
+        for index, node in enumerate(nodes):
+            if clock() >= due[node]:
+                # After the first, the heartbeats are spread over their interval, as those of real hosts are.
+                due[node] += simulation.heartbeat * (index * 0.618 % 1 if node in is_first else 1)
+                is_first.discard(node)
+                node.publish(simulation.state(node.rank), clock())
+                simulation.feed(node)
+            if node in ready or node._flush_at is not None:
+                node.exchange(0, clock)
+
+
+def main(size):
+    simulation = Simulation(size, deadline=clock() + SETTLE + STEADY + 0.5)
+    leader, me = simulation.node(0), psutil.Process()
+    others = multiprocessing.get_context("spawn").Process(
+        target=run_others, args=(simulation, leader.listen(Sockets("secret"), LOOPBACK, None)), daemon=True
+    )
+    others.start()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    with tempfile.TemporaryDirectory() as base, tempfile.TemporaryFile() as log:
+        folder = store.JobFolder(Path(base), "job")
+        clerk = SimpleNamespace(node=leader, folder=folder, about={}, requests=[])
+        inquiry = Inquiry(leader, Limits(silence=simulation.silence), clock)
+        judge = Judge(inquiry, clerk, Options(warn_after=float("inf")), clock)
+        leader.publish(simulation.state(0), clock())
+        threading.Thread(target=partial(judge.run, 0.25), daemon=True).start()
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+
+        def serve_until(condition):
+            while not condition() and clock() < simulation.deadline + 60:
+                leader.roster.update(simulation.state(0))
+                leader.exchange(0.25 if clock() < simulation.deadline - 0.3 else 0.01, clock)
+
+        serve_until(lambda: clock() > simulation.deadline - STEADY - 0.5)
+        began, cpu = clock(), time.process_time()
+        serve_until(lambda: clock() > simulation.deadline - 0.5)
+        load = (time.process_time() - cpu) / (clock() - began)
+        serve_until(lambda: os.fstat(log.fileno()).st_size > 0)
+        seconds = clock() - simulation.deadline
+        os.dup2(stderr, 2)
+        report = store.read_report(folder.path / store.REPORT)
+        assert report["culprits"] == [simulation.culprit], report["summary"]
+        assert sum(len(group["ranks"]) for group in report["stacks"]) == size
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+        lines = os.pread(log.fileno(), 1 << 20, 0).count(b"\n")
+        found = {"ranks": size, "seconds": seconds, "load": load, "mb": peak, "files": me.num_fds(), "lines": lines}
+        print("RESULT", json.dumps(found), flush=True)
+        others.kill()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

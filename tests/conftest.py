@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from tests.standins import build
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("HVDSAFE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "2")
+
+
+@pytest.fixture(scope="session")
+def new_driver(tmp_path_factory):
+    return build.drivers(tmp_path_factory.mktemp("new-driver"))
+
+
+@pytest.fixture(scope="session")
+def old_driver(tmp_path_factory):
+    return build.drivers(tmp_path_factory.mktemp("old-driver"), "-DOLD_DRIVER")

@@ -1,0 +1,79 @@
+"""Jobs on three hosts that share no report folder."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from hvdsafe.report import store
+from tests.jobs.harness import LIMIT, LONG, assert_ended, monitors, ranks, wait_for_log, wait_until
+from tests.jobs.hosts import Hosts
+
+pytestmark = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(shutil.which, ("ip", "nft", "unshare"))),
+    reason="needs root, iproute2 and nftables",
+)
+READY = "hvdsafe.init(); train(); tell('ready')\n"
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    made = Hosts(tmp_path)
+    try:
+        try:
+            made.create()
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"cannot make network namespaces: {error.stderr}")
+        yield made
+    finally:
+        made.remove()
+
+
+def start(jobs, hosts, *parts, **options):
+    return jobs.start(READY, *parts, launcher=hosts.launcher(), dir=hosts.folder / "reports", **options)
+
+
+def reports_on(hosts, *names):
+    return [store.read_report(path) for name in names for path in hosts.folder.glob(f"on-{name}/*/report.json")]
+
+
+@pytest.mark.parametrize("options", [{}, {"interface": "eth0", "ports": "20000-20010"}], ids=["found", "chosen"])
+def test_a_hang_on_another_host(jobs, hosts, options):
+    with start(jobs, hosts, "block_for_ever() if rank == 1 else train()", **options) as job:
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "a", "b", "c"))
+    assert "host b" in assert_ended(outcome, "stuck", [1], frame="block_for_ever")["who"]
+
+
+@pytest.mark.parametrize(("host", "rank", "reporter"), [("a", 0, "c"), ("b", 1, "a")])
+def test_a_host_is_cut_off(jobs, hosts, host, rank, reporter):
+    with start(jobs, hosts, "train_until('never')") as job:
+        wait_for_log(job, "ready", 3)
+        wait_until(lambda: '"role": "out' not in jobs.command("status", "--json", hosts.folder / "on-a").stdout, str)
+        hosts.drop(host)
+        # Each side ends by itself, with no help from the launcher.
+        wait_until(lambda: not ranks(job) and not monitors(job), lambda: job.log)
+        hosts.heal(host)
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, reporter))
+    report = outcome.reports[0]
+    assert (report["cause"], report["culprits"], outcome.status, outcome.survivors) == ("unreachable", [rank], 75, [])
+    assert f"host {host}" in report["who"]
+
+
+def test_a_blocked_link_leaves_local_protection(jobs, hosts):
+    for host in "ac":
+        hosts.drop(host, "tcp dport 20000-20010")
+    script = f"""
+        train_until("go")
+        if rank == 0:
+            compute({LONG})
+        train()
+        tell("survived")
+        block_for_ever() if rank == 1 else train()
+    """
+    with start(jobs, hosts, script, ports="20000-20010") as job:
+        wait_for_log(job, "under local protection")
+        (jobs.folder / "go").touch()
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "a", "b", "c"))
+    assert outcome.log.count("survived") == 3
+    assert_ended(outcome, "stuck", [1], frame="block_for_ever")

@@ -1,0 +1,59 @@
+"""Unmodified RETURNN, with the example's config."""
+
+import json
+
+from tests.jobs.harness import ROOT, assert_ended, assert_survived, stacks_of
+from tests.standins import build
+
+CONFIG = (ROOT / "examples/returnn.config").read_text()
+
+HANGING_KERNEL = """
+import ctypes, os
+import tensorflow as tf
+
+cuda = ctypes.CDLL("libcuda.so.1")
+cuda.cuInit(0)
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 1)
+ops = tf.load_op_library({op!r})
+
+def convolution_that_hangs(self, source, **_):
+    hang = tf.logical_and(os.environ["OMPI_COMM_WORLD_RANK"] == "2", self.network.global_train_step >= 25)
+    with tf.control_dependencies([ops.standin_kernel(hang)]):
+        return tf.identity(source(0))
+
+network["kernel"] = {{"class": "eval", "from": "conv", "eval": convolution_that_hangs}}
+network["output"]["from"] = "kernel"
+"""
+
+
+def test_a_rank_hung_in_a_kernel(jobs, new_driver):
+    config = jobs.folder / "hang.config"
+    config.write_text(CONFIG + HANGING_KERNEL.format(op=str(build.hang_op(new_driver))))
+    program = ("-m", "hvdsafe", "run", "-m", "returnn", config, "++hvdsafe_timeout", "5")
+    env = {"LD_LIBRARY_PATH": str(new_driver), "STANDIN_XID": "109"}
+    outcome = jobs.run_program(*program, ranks=3, timeout=None, env=env)
+    report = assert_ended(outcome, "gpu_hang", [2], frame="cuEventSynchronize")
+    spinning = [t for t in report["stacks"][0]["native"][0]["threads"] if "cuEventSynchronize" in json.dumps(t)]
+    assert [thread["main"] for thread in spinning] == [False]
+    assert "engine.py" in report["where"] and report["where"].count("cuEventSynchronize") == 1
+    assert "GPU 0 (0000:02:00.0)" in report["who"] and "Xid 109" in report["next"]
+    assert "ranks 0-1 have waited" in report["others"] and "allreduce" in report["others"]
+    assert "_horovod_signal" in stacks_of(report, 0)
+
+
+def test_the_scores_are_those_of_plain_horovod(jobs):
+    by_steps = CONFIG.replace("horovod_param_sync_time_diff = 100.0", "horovod_param_sync_step = 4")
+    scores = []
+    for name, protection in (("plain", ""), ("safe", "import hvdsafe\nhvdsafe.protect()\n")):
+        (config := jobs.folder / f"{name}.config").write_text(by_steps.replace("returnn-models", name) + protection)
+        outcome = jobs.run_program("-m", "returnn", config, "++hvdsafe_timeout", "5", timeout=None)
+        assert_survived(outcome, jobs)
+        scores.append([line for line in (jobs.folder / name / "scores").read_text().splitlines() if "_score" in line])
+    assert scores[0] == scores[1] and len(scores[0]) == 6
+
+
+def test_a_misspelt_flag_is_refused(jobs):
+    (config := jobs.folder / "typo.config").write_text(CONFIG + "import hvdsafe\nhvdsafe.protect()\n")
+    outcome = jobs.run_program("-m", "returnn", config, "++hvdsafe_timout", "5", launcher=[])
+    assert outcome.status == 1 and outcome.survivors == []
+    assert "Did you mean 'hvdsafe_timeout'?" in outcome.log

@@ -1,0 +1,162 @@
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from hvdsafe.diagnosis.evidence import Context
+from hvdsafe.diagnosis.life import Effort, sign_of_life
+from hvdsafe.diagnosis.refine import refine
+from hvdsafe.diagnosis.roles import Job
+from hvdsafe.diagnosis.rules import diagnose
+from hvdsafe.diagnosis.starvation import Usage, advice
+from hvdsafe.diagnosis.verdict import Cause
+from hvdsafe.report import build, render
+from tests.unit.states import LIMITS, job, places, situations, state
+
+pytestmark = pytest.mark.portable
+
+
+def outcome(now, states):
+    verdict = diagnose(now, states, LIMITS)
+    return verdict and (verdict.cause.value, list(verdict.culprits))
+
+
+@settings(max_examples=500)
+@given(situations, places, st.floats(0, 20000), st.floats(0, 599), st.sampled_from(["progress_at", "alive_at"]))
+def test_a_rank_that_moves_is_never_called_stuck(others, place, now, age, sign):
+    states = [*job(now, *others), state(len(others), now, place, **{sign: now - age})]
+    verdict = diagnose(now, states, LIMITS)
+    if verdict and verdict.cause in (Cause.STUCK, Cause.FROZEN, Cause.UNREACHABLE):
+        assert len(others) not in verdict.culprits
+
+
+@given(st.lists(places, min_size=1, max_size=6), st.floats(0, 7199), st.floats(0, 599))
+def test_one_working_rank_keeps_the_job_alive_until_busy_timeout(others, now, age):
+    assert diagnose(now, [*job(now, *others), state(len(others), now, alive_at=now - age)], LIMITS) is None
+
+
+@settings(max_examples=500)
+@given(situations, st.floats(0, 8000), st.randoms(use_true_random=False))
+def test_renumbering_the_ranks_renumbers_the_verdict(situation, now, randomness):
+    states = job(now, *situation)
+    numbers = randomness.sample(range(len(states)), len(states))
+    renumbered = sorted((old._replace(rank=numbers[old.rank]) for old in states), key=lambda new: new.rank)
+    before, after = diagnose(now, states, LIMITS), diagnose(now, renumbered, LIMITS)
+    assert (before is None) == (after is None)
+    if before:
+        assert (after.cause, after.status) == (before.cause, before.status)
+        assert after.culprits == tuple(sorted(numbers[rank] for rank in before.culprits))
+
+
+@settings(max_examples=1000)
+@given(situations)
+def test_every_dead_job_gets_a_verdict_and_a_report_by_its_deadline(situation):
+    troubles = {trouble for _, trouble in situation}
+    assume(troubles - {"lost", "stopped", "vanished"})  # or it is suspended or over, as far as can be seen
+    states = job(LIMITS.timeout, *situation)
+    verdict = diagnose(LIMITS.timeout, states, LIMITS)
+    assert verdict is not None
+    if verdict.cause is not Cause.INTERRUPTED:
+        report = build.build(verdict, Job(LIMITS.timeout, states, LIMITS), {}, {})
+        assert report["summary"] in render.for_log(report, None) and report["why"] in render.in_full(report)
+
+
+@pytest.mark.parametrize(
+    ("situation", "expected"),
+    [
+        (["allreduce", "local call", "allreduce"], ("stuck", [1])),
+        (["step", "step", "step"], ("unknown", [])),
+        (["allreduce", "allreduce"], ("unknown", [])),
+        (["barrier", "allreduce", "barrier"], ("mismatch", [1])),
+        (["barrier", "allreduce"], ("mismatch", [])),
+        (["allreduce", ("allreduce", "stopped")], ("frozen", [1])),
+        ([("python", "disk sleep"), "allreduce"], ("frozen", [0])),
+        ([("python", "stopped"), ("allreduce", "stopped")], None),
+        (["step", ("step", "lost")], ("unreachable", [1])),
+        ([("python", "finished"), ("python", "retrying")], ("early_exit", [0])),
+        ([("python", "finished"), ("python", "exiting")], ("exit_timeout", [1])),
+        ([("python", "echoed"), ("python", "raised")], ("exception", [1])),
+        ([("python", "vanished"), ("allreduce", "terminated")], ("early_exit", [0])),
+        ([("python", "terminated"), "allreduce"], ("interrupted", [])),
+    ],
+)
+def test_verdicts(situation, expected):
+    assert outcome(600, job(600, *situation)) == expected
+
+
+def test_the_stall_inspector_decides_inside_a_step_unless_its_word_is_old():
+    states = job(600, "step", "step", "step")
+    said = [states[0]._replace(stall=(("2", "grad"),), stall_at=590), *states[1:]]
+    assert outcome(600, said) == ("stuck", [2])
+    assert outcome(600, [said[0]._replace(stall_at=-1), *states[1:]]) == ("unknown", [])
+    both = (("0-1", "metric"), ("2", "grad"))
+    assert outcome(600, [said[0]._replace(stall=both), *states[1:]]) == ("mismatch", [2])
+
+
+def test_a_silent_monitor_is_no_lost_host_if_collectives_went_on():
+    def states(now):
+        return [state(0, now, "allreduce", progress_at=100, synced_at=100), state(1, now, trouble="lost")]
+
+    assert outcome(7000, states(7000)) is None
+    assert outcome(7300, states(7300)) == ("unreachable", [1])
+
+
+def test_ranks_killed_together_are_not_blamed_but_the_first_of_a_row_is():
+    def killed(second_at):
+        return [state(0, 9, died_at=second_at, status=-9), state(1, 9, died_at=1.0, status=-9)]
+
+    assert outcome(9, killed(1.02)) == ("interrupted", [])
+    assert outcome(9, killed(1.5)) == ("crash", [1])
+
+
+def test_waiting_for_a_section_does_not_count_against_busy_timeout():
+    states = [state(0, 9000, "barrier"), state(1, 9000, excused_at=8990, alive_at=9000)]
+    assert outcome(9000, states) is None
+
+
+@pytest.mark.parametrize(
+    ("place", "probes", "expected"),
+    [
+        ("step", ["idle idle", "pending unknown", "idle idle"], ("gpu_hang", [1])),
+        ("step", ["pending idle", "pending idle", "pending pending"], ("gpu_hang", [2])),
+        ("step", ["pending unknown"] * 3, ("unknown", [])),
+        ("step", ["pending pending"] * 3, ("unknown", [])),
+        ("python", ["pending idle"] * 3, ("unknown", [])),
+        ("python", ["pending pending", "pending idle", "pending idle"], ("gpu_hang", [0])),
+        ("step", ["pending idle", "fault unknown", "pending idle"], ("gpu_error", [1])),
+        ("python", ["error unknown", "idle idle", "idle idle"], ("stuck", [0, 1, 2])),
+    ],
+)
+def test_culprit_or_victim(place, probes, expected):
+    states = job(600, *[place] * 3)
+    found = [Context(device=0, state=state, compute=compute, error="") for state, compute in map(str.split, probes)]
+    evidence = {rank: {"contexts": [context]} for rank, context in enumerate(found)}
+    verdict = refine(diagnose(600, states, LIMITS), Job(600, states, LIMITS), evidence)
+    assert (verdict.cause.value, list(verdict.culprits)) == expected
+
+
+@pytest.mark.parametrize(
+    ("effort", "outside", "inside"),
+    [
+        ({"cpu": 1.0}, False, False),
+        ({"main_advanced": True}, False, False),
+        ({"main_advanced": True, "cpu": 0.5}, True, False),
+        ({"advancing_threads_cpu": 0.5}, True, False),
+        ({"read": 10}, True, True),
+        ({"read": 10**8, "cpu": 1.0}, True, False),
+        ({"written": 80}, False, False),
+        ({"written": 10**6, "cpu": 1.0}, True, True),
+        ({"children_cpu": 0.9}, True, False),
+    ],
+)
+def test_signs_of_life(effort, outside, inside):
+    assert [bool(sign_of_life(Effort(1.0, **effort), in_framework)) for in_framework in (False, True)] == [
+        outside,
+        inside,
+    ]
+
+
+def test_a_gpu_is_starved_only_while_its_rank_works():
+    assert "placed on the CPU" in advice([Usage(5, 3, 1.0, 0, 0)] * 12, 100)
+    assert "waits for input" in advice([Usage(5, 3, 0.1, 0.9, 0)] * 12, 100)
+    assert not advice([Usage(5, 3, 1.0, 0, 0.8)] * 12, 100)
+    assert not advice([Usage(5, 90, 1.0, 0, 0)] * 12, 100)

@@ -1,0 +1,87 @@
+import dataclasses
+import datetime
+import math
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hvdsafe
+from hvdsafe.options import Options, resolve
+from hvdsafe.text import pack_ranks, printable, unpack_ranks
+
+pytestmark = pytest.mark.portable
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    [(90, 90), ("100.", 100), (" 10 min ", 600), ("2H", 7200), ("1:30:00", 5400), ("1h 30m", 5400), ("1e3", 1000),
+     ("1-00:00:00", 86400), ("'90s'", 90), ("90s\r", 90), (datetime.timedelta(minutes=2), 120), ("OFF", math.inf),
+     (False, math.inf)],
+)  # fmt: skip
+def test_durations_as_people_type_them(typed, seconds):
+    assert resolve({"busy_timeout": typed}, environ={}) == {"busy_timeout": seconds}
+
+
+@pytest.mark.parametrize(("typed", "value"), [("True", True), (" yes", True), (1, True), ("0", False), (False, False)])
+def test_booleans(typed, value):
+    assert resolve({"enabled": typed}, environ={}) == {"enabled": value}
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "remedy"),
+    [("timeout", 0, "'off'"), ("timeout", -5, "above zero"), ("timeout", math.nan, "above zero"), ("timeout", True, "90s"),
+     ("timeout", "10 mni", "'min'"), ("timeout", "1:30", "1:30:00 or 0:01:30"), ("timeout", "1,5", "90s"),
+     ("timeout", "atuo", "'auto'"), ("action", "wran", "'warn'"), ("exit_code", 256, "1 to 255"),
+     ("enabled", "ture", "'true'"), ("ports", "9-1", "range"), ("stop_signal", "KILL", "SIGUSR1"), ("dir", 3, "path")],
+)  # fmt: skip
+def test_bad_values_are_refused_by_name(name, typed, remedy):
+    with pytest.raises(hvdsafe.OptionError, match=f"for {name} .*{re.escape(remedy)}"):
+        resolve({name: typed}, environ={})
+
+
+@pytest.mark.parametrize(
+    ("source", "meant"),
+    [({"arguments": {"timout": 1}}, "timeout"), ({"config": {"hvdsafe-warn-after": 1}}, "hvdsafe_warn_after"),
+     ({"environ": {"HVDSAFE_EXITCODE": "1"}}, "HVDSAFE_EXIT_CODE")],
+)  # fmt: skip
+def test_misspelt_names_get_a_suggestion(source, meant):
+    with pytest.raises(hvdsafe.OptionError, match=f"Did you mean '{meant}'"):
+        resolve(**{"arguments": {}, "environ": {}, **source})
+
+
+def test_the_environment_wins_over_arguments_and_those_over_the_config():
+    config = SimpleNamespace(
+        typed_dict={"hvdsafe_exit_code": 1, "hvdsafe_warn_after": 1, "other": 1, "hvdsafe": hvdsafe},
+        dict={"hvdsafe_dir": ["a", "b"], "hvdsafe_timeout": ["auto:5m"]},
+    )
+    chosen = resolve({"exit_code": 2, "warn_after": 2}, config, {"HVDSAFE_EXIT_CODE": "3", "HVDSAFE_DIR": " "})
+    assert chosen == {"exit_code": 3, "warn_after": 2, "dir": "a,b", "timeout": (300, True)}
+
+
+@given(st.sampled_from([field.name for field in dataclasses.fields(Options)]), st.text() | st.floats() | st.integers())
+def test_any_value_is_taken_or_refused_clearly(name, value):
+    try:
+        assert name in resolve({name: value}, environ={})
+    except hvdsafe.OptionError as error:
+        assert name in str(error)
+
+
+def test_the_options_page_matches_the_table():
+    page = (Path(__file__).parents[2] / "docs/options.md").read_text()
+    documented = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", page, re.MULTILINE))
+    defaults = {field.name: field.metadata["default"] for field in dataclasses.fields(Options)}
+    assert documented == {name: f"`{default}`" if default else "none" for name, default in defaults.items()}
+
+
+@given(st.sets(st.integers(0, 99)))
+def test_rank_lists_survive_packing(ranks):
+    assert unpack_ranks(pack_ranks(ranks), 100) == ranks
+
+
+@given(st.text())
+def test_users_text_cannot_forge_a_line(text):
+    assert printable(text).isprintable()

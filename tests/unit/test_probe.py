@@ -1,0 +1,78 @@
+"""The probe's real ctypes path against the stand-in driver, each case in a fresh process."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+PRELUDE = """
+import ctypes, threading, time, pytest, hvdsafe
+from hvdsafe.gpu.probe import probe
+
+def load(*devices):
+    cuda = ctypes.CDLL("libcuda.so.1")
+    if devices:
+        cuda.cuInit(0)
+    for device in devices:
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), device)
+    return cuda, lambda name: ctypes.c_int.in_dll(cuda, "standin_" + name).value
+
+def states(seconds=5, stream=None):
+    return [(found["device"], found["state"], found["compute"]) for found in probe.run(seconds, stream)]
+"""
+CASES = {
+    "nothing is loaded, initialised or created": """
+        hvdsafe.cuda_synchronize(1)
+        assert "libcuda" not in open("/proc/self/maps").read()
+        cuda, count = load()
+        assert states() == [] and count("inits") == 0
+        cuda.cuInit(0)
+        assert states() == [] and count("contexts_created") == 0
+    """,
+    "one active device of two": """
+        cuda, count = load(1)
+        assert states() == [(1, "idle", "idle")] and probe.pci_bus_ids(5) == ["0000:02:00.0"]
+        assert (cuda.standin_references(0), cuda.standin_references(1), count("contexts_created")) == (0, 1, 1)
+    """,
+    "work on either stream": """
+        cuda, _ = load(0, 1)
+        cuda.standin_launch(0, True, 60_000)
+        cuda.standin_launch(1, False, 60_000)
+        assert states(1, probe.wait_for_default_stream) == [(0, "pending", "pending"), (1, "pending", "idle")]
+    """,
+    "a wait that timed out does not stand in for the next": """
+        cuda, _ = load(0)
+        cuda.standin_launch(0, False, 1000)
+        with pytest.raises(hvdsafe.CudaTimeout, match="device 0"):
+            hvdsafe.cuda_synchronize(0.01)
+        began = time.monotonic()
+        cuda.standin_launch(0, False, 1500)
+        hvdsafe.cuda_synchronize("1m")
+        assert time.monotonic() - began >= 1.5
+    """,
+    "sticky and harmless errors": """
+        cuda, _ = load(0, 1)
+        cuda.standin_illegal_address(0)
+        cuda.standin_out_of_memory(1)
+        assert [state for _, state, _ in states()] == ["fault", "error"]
+        with pytest.raises(hvdsafe.CudaError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
+            hvdsafe.cuda_synchronize()
+    """,
+    "a wedged driver costs one thread": """
+        cuda, _ = load(0)
+        cuda.standin_wedge()
+        assert all(states(0.02)[0][1] in ("pending", "blocked") for _ in range(30))
+        assert sum("context" in thread.name for thread in threading.enumerate()) == 1
+    """,
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("driver", ["old_driver", "new_driver"])
+def test_probe(request, driver, case):
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(request.getfixturevalue(driver))}
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(CASES[case])]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 0, result.stderr

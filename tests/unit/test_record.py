@@ -1,0 +1,69 @@
+import math
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvdsafe.record import layout
+from hvdsafe.record.layout import Activity, Doing
+from hvdsafe.record.reader import Reader
+from hvdsafe.record.writer import Recorder
+
+pytestmark = pytest.mark.portable
+
+
+def written(*names):
+    memory, recorder = bytearray(layout.SIZE), Recorder()
+    recorder.attach(memory)
+    for name in names:
+        recorder.thread.slot.enter(Activity(Doing.CALL, name, timeout=len(name)))
+        recorder.write_notes({"file": name})
+        recorder.note_facts(thread_error=name)
+        recorder.open_section(name, math.inf)
+    return memory, recorder
+
+
+def parts(reader):
+    reading = reader.read()
+    return reading.slots[0].activity.encoded, reading.sections, reading.facts, reader.notes()
+
+
+@given(st.text(), st.text(), st.randoms(use_true_random=False))
+def test_a_torn_write_reads_as_the_old_or_the_new_value(old, new, randomness):
+    before, after = written(old)[0], written(old, new)[0]
+    memory = bytearray(before)
+    reader = Reader(memory)
+    old_parts, new_parts = parts(reader), parts(Reader(after))
+    changed = [index for index in range(layout.FACTS.offset + 4096) if before[index] != after[index]]
+    randomness.shuffle(changed)  # a weakly ordered CPU may show the stores in any order
+    for index in changed:
+        memory[index] = after[index]
+        assert all(part in pair for part, pair in zip(parts(reader), zip(old_parts, new_parts)))
+    assert parts(reader) == new_parts
+
+
+def test_any_note_is_kept_as_bounded_text():
+    class Broken:
+        def __str__(self):
+            raise ValueError
+
+    memory, recorder = written()
+    recorder.write_notes({"odd": Broken(), "path": "\udcff", "long": "x" * 10**6, **{f"k{n}": n for n in range(5000)}})
+    notes = Reader(memory).notes()
+    assert notes.startswith("odd=<Broken>, path=\udcff, long=xxx") and len(notes) <= 600
+
+
+def test_threads_take_turns_with_the_slots():
+    memory, recorder = written()
+
+    def call():
+        slot = recorder.thread.slot
+        slot.finish(slot.enter(Activity(Doing.CALL)))
+
+    for _ in range(5 * layout.SLOTS):
+        thread = threading.Thread(target=call)
+        thread.start()
+        thread.join()
+    counts = [slot.words[layout.LOCAL_CALLS] for slot in Reader(memory).read().slots]
+    assert counts[0] == 0 and sum(counts) == 5 * layout.SLOTS

@@ -1,0 +1,80 @@
+"""Stored reports, and how the command line shows them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from hvdsafe.cli.main import main
+from hvdsafe.cli.status import view
+from hvdsafe.diagnosis.roles import Job
+from hvdsafe.diagnosis.rules import diagnose
+from hvdsafe.report import build, render
+from hvdsafe.report.store import JobFolder
+from tests.unit.states import LIMITS, job
+
+DATA = Path(__file__).parents[1] / "data"
+SAMPLE = DATA / "report-1.json"
+
+
+def test_a_report_of_format_1_opens_whole(capsys):
+    stored = json.loads(SAMPLE.read_text())
+    assert main(["report", str(SAMPLE), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == stored
+    for words in ([], ["--full"], ["--rank", "1"]):
+        assert main(["report", str(SAMPLE), *words]) == 0
+        assert "never_return" in capsys.readouterr().out
+
+
+def test_the_timeline_lines_ranks_up_at_the_report(tmp_path):
+    assert main(["report", str(SAMPLE), "--trace", str(tmp_path / "trace.json")]) == 0
+    spans = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    ends = {rank: max(span["ts"] + span["dur"] for span in spans if span["pid"] == rank) for rank in range(3)}
+    assert min(span["ts"] for span in spans) == 0 and ends[0] == pytest.approx(ends[1]) == ends[2]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 1, "cause": "st', "cut short"),
+        ('{"name": "package"}', "not the file"),
+        ('{"format": 2}', "Upgrade hvdsafe"),
+        ('{"format": 1, "cause": "", "culprits": [], "summary": "", "ranks": [3], "stacks": []}', "damaged"),
+    ],
+)
+def test_other_files_get_a_clear_message(tmp_path, capsys, content, message):
+    (tmp_path / "report.json").write_text(content)
+    assert main(["report", str(tmp_path)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def large_job(size):
+    return Job(600, job(600, *["python" if rank % 500 == 7 else "allreduce" for rank in range(size)]), LIMITS)
+
+
+def test_the_log_s_part_stays_short_whatever_the_stacks():
+    large = large_job(2000)
+    frames = [[[f"/home/u/{rank}.py", line, "f"] for line in range(60)] for rank in range(2000)]
+    evidence = {
+        rank: {"python": [{"name": "", "main": True, "count": 1, "frames": frames[rank]}]} for rank in range(2000)
+    }
+    report = build.build(diagnose(600, large.states, LIMITS), large, evidence, {})
+    assert len(render.for_log(report, "report.txt").splitlines()) < 100
+
+
+def test_status_fits_a_terminal_at_1000_ranks():
+    large, console = large_job(1000), Console(width=80, record=True)
+    console.print(view({"ranks": [build.rank_entry(large, state) for state in large.states], "awaited": [7, 507]}))
+    lines = console.export_text().splitlines()
+    assert len(lines) < 10 and lines[2].startswith("7 *") and "waiting for ranks 7,507" in lines[-1]
+
+
+def test_earlier_reports_are_kept_and_a_folder_of_the_user_s_too(tmp_path):
+    folder = JobFolder(tmp_path, "job")
+    folder.create()
+    folder.remove_if_empty()
+    assert tmp_path.exists() and not folder.path.exists()
+    for _ in range(3):
+        folder.save(json.loads(SAMPLE.read_text()))
+    assert sorted(path.name for path in folder.path.glob("*.json")) == ["report-1.json", "report-2.json", "report.json"]
