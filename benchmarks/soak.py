@@ -1,4 +1,7 @@
-"""Seeded random jobs on loaded CPUs, half healthy and half with a fault: python -m benchmarks.soak [JOBS] [FIRST_SEED]"""
+"""Seeded random jobs on loaded CPUs, half healthy and half with a fault.
+
+python -m benchmarks.soak [JOBS] [FIRST_SEED]
+"""
 
 import collections
 import contextlib

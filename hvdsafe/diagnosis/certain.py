@@ -59,6 +59,8 @@ def interruption(job: Job) -> RankState | None:
         return None
     if _was_interrupted(first) or any(at - _AFTERMATH <= state.signalled_at <= at for state in job.states):
         return first
+    if first.dead and first.collective and (first.status or 0) > 0 and job.having(Role.LOST):
+        return first  # MPI exits when a peer's connection closes, and that peer's monitor knows why
     all_killed = all(state.status == first.status and 0 <= state.died_at - at <= TOGETHER for state in job.states)
     return first if all_killed and len(job.states) > 1 and _maybe_killed(first) else None
 

@@ -25,9 +25,11 @@ def quiet_for(job: Job) -> float:
     such as polling for a file or in a barrier of mpi4py's.
     """
     running = [state.active_at for state in job.present if state.held != "stopped"]
-    if not running and any(state.dead for state in job.states):
-        running = [state.died_at for state in job.states if state.dead and job.present]
-    return job.now - max(running, default=job.now)
+    ended = [state.died_at for state in job.states if state.dead]
+    if not job.present or not (running or ended):
+        return 0.0
+    # A rank that has ended or fallen silent may have been working until then.
+    return job.now - max(running + ended + [state.seen_at for state in job.having(Role.LOST)])
 
 
 def is_unwatched(job: Job, lost: RankState, synced_at: float) -> bool:

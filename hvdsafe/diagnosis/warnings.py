@@ -21,15 +21,16 @@ def awaited(job: Job) -> tuple[int, ...]:
 
 def stall_warning(job: Job) -> str:
     quiet = duration(deadlines.quiet_for(job))
+    limit, reason = deadlines.quiet_limit(job)
+    when = f" The {reason}." if limit < float("inf") else ""
     if any(state.phase <= Phase.INIT for state in job.present):
-        return f"warning: init has not finished, and nothing has happened for {quiet}. The {deadlines.quiet_limit(job)[1]}."
+        return f"warning: init has not finished, and nothing has happened for {quiet}.{when}"
     verdict = deadlines.name_culprits(job, "", ignoring=set())
     named = set(verdict.culprits or verdict.suspects)
     places = sorted({describe(state) for state in job.present if state.rank in named})
     where = f" in {' or '.join(places[:2])}" if places else ""
     suspect = f" Suspect: {name_ranks(named)}{where}." if named else ""
-    limit, reason = deadlines.quiet_limit(job)
-    return f"warning: no progress for {quiet}.{suspect}" + (f" The {reason}." if limit < float("inf") else "")
+    return f"warning: no progress for {quiet}.{suspect}{when}"
 
 
 def unwatched_ranks(job: Job) -> tuple[int, ...]:

@@ -118,9 +118,7 @@ class Judge:
         self.inquiry.deepen(evidence, suspects, native=verdict.cause not in _WITHOUT_NATIVE, hurried=hurried)
         if not verdict.final:
             self.inquiry.poll(hurried=False)
-            if max(s.progress_at for s in self.inquiry.job().states) > max(
-                job.now, *(s.progress_at for s in job.states)
-            ):
+            if _last_move(self.inquiry.job()) > max(job.now, _last_move(job)):
                 self._reported = None
                 return  # it moved at the last moment
         verdict = refine(verdict, job, evidence)
@@ -221,3 +219,8 @@ class Judge:
             future = threads.start("files", work)
             return future.result() if threads.finishes(future, seconds) else None
         return None
+
+
+def _last_move(job: Job) -> float:
+    """Signs of life do not count here: taking the stacks may have caused them."""
+    return max(max(state.progress_at, state.died_at) for state in job.states)

@@ -173,7 +173,7 @@ def test_what_breaks_a_graph_capture(run, way, mode):
         kernels.begin_capture({mode})
         (found,) = probe.run(2)
         assert found["state"] != "fault"
-        print(f"probe by {{sys.argv[2]}} during a capture: {{found['error'] or 'ok'}}; capture ends with {{kernels.end_capture()}}")
+        print("probe by", sys.argv[2], "in a capture:", found["error"] or "ok", "; it ends with", kernels.end_capture())
     """
     run(program, way)
 

@@ -114,7 +114,7 @@ def assert_ended(outcome, cause, culprits, status=75, frame=None):
     report = outcome.reports[0]
     assert (report["cause"], report["culprits"]) == (cause, culprits), outcome.log
     assert outcome.status == status or (isinstance(status, tuple) and outcome.status in status), outcome.log
-    assert outcome.survivors == [], (outcome.survivors, outcome.log)
+    assert outcome.survivors == [], f"{outcome.survivors}\n{outcome.log}"
     assert outcome.log.count("hvdsafe: ending the job") == 1, outcome.log
     assert "internal error" not in outcome.log, outcome.log
     if frame:
@@ -129,6 +129,6 @@ def stacks_of(report, rank):
 
 def assert_survived(outcome, jobs):
     assert outcome.status == 0, outcome.log
-    assert not jobs.reports.exists(), (list(jobs.reports.rglob("*")), outcome.log)
-    assert outcome.survivors == [], (outcome.survivors, outcome.log)
+    assert not jobs.reports.exists(), f"{list(jobs.reports.rglob('*'))}\n{outcome.log}"
+    assert outcome.survivors == [], f"{outcome.survivors}\n{outcome.log}"
     assert "internal error" not in outcome.log, outcome.log

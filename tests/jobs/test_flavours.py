@@ -66,7 +66,8 @@ DATA_LOADER = """
     model = torch.nn.Linear(2, 1)
     hvd.broadcast_parameters(model.state_dict(), 0)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model.named_parameters())
-    loop = hvdsafe.iterate(torch.utils.data.DataLoader(Examples(), 4, num_workers=2), until="longest", filler=torch.ones(1, 2))
+    loader = torch.utils.data.DataLoader(Examples(), 4, num_workers=2)
+    loop = hvdsafe.iterate(loader, until="longest", filler=torch.ones(1, 2))
     for epoch in range(2):
         for batch in loop:
             optimizer.zero_grad()

@@ -135,8 +135,8 @@ def test_a_sticky_error_needs_no_deadline(jobs, new_driver, finds_it):
 @pytest.mark.parametrize(
     ("last_line", "advice"),
     [
-        ("F ./tensorflow/stream_executor/lib/statusor.h:212] Non-OK-status: could not find cuptiSubscribe in libcupti", "dmesg"),
-        ("E external/local_xla/xla/stream_executor/cuda/cuda_dnn.cc:459] Could not create cudnn handle: CUDNN_STATUS_ALLOC_FAILED", "pid 4242424 holds 9000 MiB"),
+        ("F ./tensorflow/statusor.h:212] Non-OK-status: could not find cuptiSubscribe in libcupti", "dmesg"),
+        ("E xla/cuda_dnn.cc:459] Could not create cudnn handle: CUDNN_STATUS_ALLOC_FAILED", "4242424 holds 9000 MiB"),
     ],
     ids=["harmless", "the cause"],
 )  # fmt: skip

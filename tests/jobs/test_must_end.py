@@ -301,7 +301,7 @@ def test_one_rank_leaves(jobs, leave, wait, status):
 @portable
 def test_one_rank_never_reaches_init(jobs):
     outcome = jobs.run_program("-m", "hvdsafe.drill.job", "init_timeout", "--rank=0", ranks=3, startup_timeout=6)
-    assert_ended(outcome, "init_timeout", [0])
+    assert_ended(outcome, "init_timeout", [0], status=(75, 9))  # MPICH reports its kill of the rank without a monitor
 
 
 def test_under_run_the_rank_before_init_has_a_stack(jobs):

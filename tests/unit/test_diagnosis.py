@@ -9,6 +9,7 @@ from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.diagnosis.starvation import Usage, advice
 from hvdsafe.diagnosis.verdict import Cause
+from hvdsafe.record.layout import Phase
 from hvdsafe.report import build, render
 from tests.unit.states import LIMITS, job, places, situations, state
 
@@ -106,6 +107,11 @@ def test_ranks_killed_together_are_not_blamed_but_the_first_of_a_row_is():
 
     assert outcome(9, killed(1.02)) == ("interrupted", [])
     assert outcome(9, killed(1.5)) == ("crash", [1])
+
+
+@pytest.mark.parametrize("news", [{"died_at": 999, "status": 0, "phase": Phase.FINALIZING}, {"seen_at": 990}])
+def test_a_rank_that_worked_until_it_ended_or_fell_silent_starts_the_clock_anew(news):
+    assert outcome(1000, [state(0, 1000, trouble="finished"), state(1, 1000, **news)]) is None
 
 
 def test_waiting_for_a_section_does_not_count_against_busy_timeout():

@@ -33,7 +33,8 @@ def test_booleans(typed, value):
 
 @pytest.mark.parametrize(
     ("name", "typed", "remedy"),
-    [("timeout", 0, "'off'"), ("timeout", -5, "above zero"), ("timeout", math.nan, "above zero"), ("timeout", True, "90s"),
+    [("timeout", 0, "'off'"), ("timeout", -5, "above zero"), ("timeout", math.nan, "above zero"),
+     ("timeout", True, "90s"),
      ("timeout", "10 mni", "'min'"), ("timeout", "1:30", "1:30:00 or 0:01:30"), ("timeout", "1,5", "90s"),
      ("timeout", "atuo", "'auto'"), ("action", "wran", "'warn'"), ("exit_code", 256, "1 to 255"),
      ("enabled", "ture", "'true'"), ("ports", "9-1", "range"), ("stop_signal", "KILL", "SIGUSR1"), ("dir", 3, "path")],
