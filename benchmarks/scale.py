@@ -63,7 +63,8 @@ class Simulation:
     def feed(self, node, answers=(), with_states=True):
         if members := self.members(node):
             states = [wire.pack_state(self.state(rank), clock()) for rank in members] if with_states else []
-            node._from_below(b"members", {"type": "news", "states": states, "answers": list(answers)}, clock())
+            raw = wire.encode({"type": "news", "states": states, "answers": list(answers)})
+            node._from_below(b"members", wire.decode(raw), clock())
 
     def answer(self, node, question):
         is_poll = question["op"] == "poll"
@@ -141,6 +142,7 @@ def main(size):
         serve_until(lambda: os.fstat(log.fileno()).st_size > 0)
         seconds = clock() - simulation.deadline
         os.dup2(stderr, 2)
+        assert (folder.path / store.REPORT).exists(), os.pread(log.fileno(), 4000, 0)
         report = store.read_report(folder.path / store.REPORT)
         assert report["culprits"] == [simulation.culprit], report["summary"]
         assert sum(len(group["ranks"]) for group in report["stacks"]) == size

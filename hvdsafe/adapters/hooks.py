@@ -41,13 +41,15 @@ def watch(owner: object, name: str, describe: Callable[[tuple[Any, ...]], Activi
     if is_hooked(original):
         return
 
+    vote = Doing.VOTE  # looking a member up costs as much as the rest of the test
+
     def hook(*arguments: Any, **keywords: Any) -> Any:
         slot = recorder.thread.slot
         try:
             activity = describe(arguments)
         except Exception:  # noqa: BLE001 - a name for the report is never worth the user's call
             activity = fallback
-        if slot.current.doing is Doing.VOTE:  # one of our own votes, carried by Horovod
+        if slot.current.doing is vote:  # one of our own votes, carried by Horovod
             activity = slot.current
         outer = slot.enter(activity)
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity, Doing
@@ -76,10 +76,14 @@ class _GraphFacts:
 class Sessions:
     def __init__(self) -> None:
         self._graphs: weakref.WeakKeyDictionary[Any, _GraphFacts] = weakref.WeakKeyDictionary()
+        self._latest: tuple[Callable[[], Any], _GraphFacts] = (lambda: None, _GraphFacts())  # spares the look-up
 
     def describe(self, arguments: tuple[Any, ...]) -> Activity:
-        session, _, targets, fetches = arguments[:4]
-        facts = self._graphs.get(session._graph) or self._graphs.setdefault(session._graph, _GraphFacts())
+        session, targets, fetches = arguments[0], arguments[2], arguments[3]
+        graph, facts = self._latest
+        if graph() is not session._graph:
+            facts = self._graphs.setdefault(session._graph, _GraphFacts())
+            self._latest = weakref.ref(session._graph), facts
         key = (*map(id, targets), *map(id, fetches))
         if activity := facts.activities.get(key):
             return activity

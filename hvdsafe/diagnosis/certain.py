@@ -16,7 +16,7 @@ from hvdsafe.text import name_ranks, ranks_do
 _ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _INTERRUPTED_STATUSES = {status for number in _ASKED_TO_END for status in (-number, 128 + number)}
 # Troubles this soon after SIGTERM or Ctrl-C are its effects. Schedulers send SIGKILL after 30 to 120 s.
-_AFTERMATH = 150.0
+AFTERMATH = 150.0
 # Ranks that are killed this close together were killed by one hand.
 TOGETHER = 0.1
 # A rank that is finishing the last collective needs this long at most, once a peer has finished it.
@@ -29,7 +29,8 @@ _FAILURE_CAUSES = {
 
 
 def died_violently(state: RankState) -> bool:
-    return state.dead and state.phase is not Phase.FINALIZING and state.status != 0
+    is_in_order = state.status == 0 or (state.status is None and state.left_at > NEVER)
+    return state.dead and state.phase is not Phase.FINALIZING and not is_in_order
 
 
 def vanished(state: RankState) -> bool:
@@ -57,7 +58,7 @@ def interruption(job: Job) -> RankState | None:
     at, first = min(events, key=lambda event: (event[0], _was_interrupted(event[1]), _signature(event[1])))
     if first.failure == failures.REQUESTED:
         return None
-    if _was_interrupted(first) or any(at - _AFTERMATH <= state.signalled_at <= at for state in job.states):
+    if _was_interrupted(first) or any(at - AFTERMATH <= state.signalled_at <= at for state in job.states):
         return first
     if first.dead and first.collective and (first.status or 0) > 0 and job.having(Role.LOST):
         return first  # MPI exits when a peer's connection closes, and that peer's monitor knows why

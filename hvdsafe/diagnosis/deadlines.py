@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hvdsafe.diagnosis.blame import blame
-from hvdsafe.diagnosis.certain import blame_early_exit, exit_status
+from hvdsafe.diagnosis.certain import blame_early_exit, died_violently, exit_status
 from hvdsafe.diagnosis.roles import Job, Role, describe
 from hvdsafe.diagnosis.state import NEVER, RankState
 from hvdsafe.diagnosis.verdict import Cause, Verdict, ranks_of
@@ -25,11 +25,11 @@ def quiet_for(job: Job) -> float:
     such as polling for a file or in a barrier of mpi4py's.
     """
     running = [state.active_at for state in job.present if state.held != "stopped"]
-    ended = [state.died_at for state in job.states if state.dead]
-    if not job.present or not (running or ended):
+    if not job.present or not (running or any(map(died_violently, job.states))):
         return 0.0
-    # A rank that has ended or fallen silent may have been working until then.
-    return job.now - max(running + ended + [state.seen_at for state in job.having(Role.LOST)])
+    # A rank that has ended, was stopped or has fallen silent may have been working until then.
+    cut_off = [max(state.died_at, state.stopped_at) for state in job.states]
+    return job.now - max(running + cut_off + [state.seen_at for state in job.having(Role.LOST)])
 
 
 def is_unwatched(job: Job, lost: RankState, synced_at: float) -> bool:
@@ -69,6 +69,7 @@ def quiet_limit(job: Job) -> tuple[float, str]:
     if any(state.held == "stopped" for state in job.present) and not any(state.starting for state in job.present):
         return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
     awaited = job.having(Role.ON_ITS_OWN, Role.UNDECIDED) or job.present
+    awaited = [state for state in awaited if not state.finished] or awaited
     return max((state.allowance, state.allowance_reason) for state in awaited)
 
 
@@ -117,9 +118,8 @@ def hard_deadline(job: Job) -> Verdict | None:
         return None
     first = min(overdue, key=lambda state: (state.since, state.overdue))
     why = first.overdue
-    if first.doing is Doing.GPU_SYNC:
-        hung = [state for state in overdue if state.doing is Doing.GPU_SYNC]
-        return Verdict(Cause.GPU_HANG, ranks_of(hung), why, final=True)
+    if hung := [state for state in overdue if state.doing is Doing.GPU_SYNC and state.overdue.startswith(state.name)]:
+        return Verdict(Cause.GPU_HANG, ranks_of(hung), min(state.overdue for state in hung), final=True)
     candidates = [state for state in overdue if job.roles[state.rank] is Role.ON_ITS_OWN]
     if not candidates:
         members = unpack_ranks(first.among, len(job.states))
@@ -155,14 +155,15 @@ def busy_too_long(job: Job) -> Verdict | None:
     waited = longest_wait(job)
     if waited < job.limits.busy_timeout:
         return None
-    since = job.now - job.limits.busy_timeout
-    busy = [state for state in job.present if state.active_at > since]
-    if not busy or (quiet_for(job) >= min(job.limits.timeout, job.limits.busy_timeout / 2)):
-        return None  # nobody is busy, so the limits on a quiet job decide
+    recently = job.now - min(job.limits.timeout, job.limits.busy_timeout / 2)
+    busy = [state for state in job.present if state.active_at > recently and state.held != "stopped"]
+    if not busy:
+        return None  # the limits on a quiet job decide
     why = f"others have waited {duration(waited)} (busy_timeout is {duration(job.limits.busy_timeout)})"
-    idle = [state for state in job.present if state.active_at <= since]
-    if all(job.roles[state.rank] is Role.ON_ITS_OWN for state in idle) and all(s.synced_at > since for s in busy):
-        return blame(job, idle, f"no progress in {describe(idle[0])} for {duration(waited)}, while the others go on")
+    idle = [state for state in job.present if job.now - state.active_at >= job.limits.busy_timeout]
+    if all(job.roles[s.rank] is Role.ON_ITS_OWN for s in idle) and all(s.synced_at > recently for s in busy):
+        why = f"no progress in {describe(idle[0])} for {duration(waited)}, while the others go on"
+        return blame(job, idle, why)._replace(final=True)
     busy = [state for state in busy if job.roles[state.rank] is not Role.WAITING] or busy
     cause = Cause.INPUT_STALL if all(state.doing is Doing.INPUT for state in busy) else Cause.LATE
     return Verdict(cause, ranks_of(busy), f"{why}; {_still_working(busy)}", final=True)

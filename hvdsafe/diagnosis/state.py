@@ -39,6 +39,7 @@ class RankState(NamedTuple):
     allowance_reason: str = "timeout"
     overdue: str = ""  # the hard deadline that it has passed
     held: str = ""  # "stopped" or "disk sleep"
+    stopped_at: float = NEVER
     wait_share: float = 0.0  # of recent time, spent in collectives
 
     failure: str = ""  # one of the constants below

@@ -44,10 +44,10 @@ class GpuWatch:
             if not pci_bus_ids:
                 self._sampled.set()
         pid, pipe = str(self._observer.state.pid), subprocess.PIPE
-        self._child = helpers.start(
-            "hvdsafe.gpu.nvml", pid, *pci_bus_ids, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
-        )
-        with contextlib.suppress(OSError, ValueError, psutil.Error):  # no NVML, or the rank has gone
+        with contextlib.suppress(OSError, ValueError):  # no NVML, or no room for another process
+            self._child = helpers.start(
+                "hvdsafe.gpu.nvml", pid, *pci_bus_ids, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
+            )
             self._follow(self._child)
         self._is_over = True
         self._sampled.set()

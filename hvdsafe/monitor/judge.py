@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 import time
 from functools import partial
@@ -21,7 +20,8 @@ from hvdsafe.monitor.clerk import Clerk
 from hvdsafe.monitor.inquiry import Inquiry
 from hvdsafe.monitor.stderr_tap import write_all
 from hvdsafe.options import Options
-from hvdsafe.report import build, mailbox, render, traces
+from hvdsafe.report import build, mailbox, render, store, traces
+from hvdsafe.report.headline import summary
 from hvdsafe.text import name_ranks, say
 
 _FILE_LIMIT = 3.0
@@ -38,6 +38,7 @@ class Judge:
         self._began_at, self._began_on = clock(), time.time()
         self._next_warning = options.warn_after
         self._deadline = math.inf
+        self._earlier_report: float | None = None
         self._said: set[str] = set()
         self._answered: collections.deque[str] = collections.deque(maxlen=64)
         self._reported: tuple[Cause, tuple[int, ...]] | None = None
@@ -49,7 +50,7 @@ class Judge:
             leads = node.leads(self._clock())
             unsettled = leads and any(state.dead or state.failure for state in node.roster.known().values())
             # A turn costs time in proportion to the ranks, so a large job takes fewer, but never misses a deadline.
-            pause = node.size / 4000 + (0.02 if unsettled else tick if leads else 0.5)
+            pause = node.size / 4000 + (0.02 if unsettled else 4 * tick)
             node.roster.news.wait(min(pause, max(self._deadline - self._clock(), 0.01)))
             self._deadline = math.inf
             node.roster.news.clear()
@@ -99,15 +100,17 @@ class Judge:
         folder, since = self._clerk.folder.path, time.time() - 3 * self._clerk.start_period - 30
         if self._was_reported_by_another():
             return nothing
-        return self._with_files(lambda: traces.read(folder, self._clock(), since)) or nothing
+        return _with_files(lambda: traces.read(folder, self._clock(), since)) or nothing
 
     def _was_reported_by_another(self) -> bool:
-        if self.options.action == "warn" or self._clock() - self._began_at < self._clerk.start_period:
+        """Before init, a report in the launch's folder is the only word that the job is over."""
+        if self.options.action == "warn":
             return False
-        folder = self._clerk.folder
-        return bool(
-            self._with_files(lambda: folder.is_claimed(self._began_on - 60) and any(folder.path.glob("report.json")))
-        )
+        report = self._clerk.folder.path / store.REPORT
+        written = _with_files(lambda: report.stat().st_mtime) or 0.0
+        if self._earlier_report is None:  # that of an earlier launch whose folder had the same name
+            self._earlier_report = written
+        return bool(written > self._earlier_report)
 
     def _conclude(self, verdict: Verdict, job: Job, traced: dict[int, Evidence]) -> None:
         hurried = verdict.cause is Cause.CRASH
@@ -121,30 +124,34 @@ class Judge:
             if _last_move(self.inquiry.job()) > max(job.now, _last_move(job)):
                 self._reported = None
                 return  # it moved at the last moment
-        verdict = refine(verdict, job, evidence)
         ends = self.options.action == "abort" or verdict.cause is Cause.REQUESTED
         status = verdict.status or self.options.exit_code
-        about = {**self._clerk.about, "action": "abort" if ends else "warn", "exit_code": status if ends else None}
-        report = build.build(verdict, job, evidence, {**about, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")})
-        path = self._publish(report, job, must_claim=ends)
+        about = {"action": "abort" if ends else "warn", "exit_code": status if ends else None}
+        about = {**self._clerk.about, **about, "time": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
+        path = None
+        try:
+            verdict = refine(verdict, job, evidence)
+            path = self._publish(build.build(verdict, job, evidence, about), job, must_claim=ends)
+        except Exception as error:  # noqa: BLE001 - a dead job must end even without its report
+            self._say(f"internal error in the report ({error!r}); the verdict was {verdict.cause.value}: {verdict.why}")
         if not ends:
             self.inquiry.tell("release")
             return
-        summary = {key: report[key] for key in ("cause", "culprits", "summary")}
-        self.inquiry.ask("wrap_up", self.inquiry.reachable(), self.options.callback_timeout + 2.0, **summary, path=path)
+        told = {"cause": verdict.cause.value, "culprits": verdict.culprits, "summary": summary(verdict), "path": path}
+        self.inquiry.ask("wrap_up", self.inquiry.reachable(), self.options.callback_timeout + 2.0, **told)
         self._end(status, regardless=True)
 
     def _publish(self, report: build.Report, job: Job, must_claim: bool) -> str | None:
         folder = self._clerk.folder
         if must_claim and self._clerk.node is not None:
             time.sleep(self._head_start_of_others(job))
-        if must_claim and self._with_files(lambda: folder.claim(self._began_on - 60)) is False:
+        if must_claim and _with_files(lambda: folder.claim(self._began_on - 60)) is False:
             time.sleep(1.0)  # the launcher ends everything at the first exit, and the other monitor is still writing
             return None
-        saved = self._with_files(lambda: folder.save(report), _FILE_LIMIT + len(job.states) / 2000)
+        saved = _with_files(lambda: folder.save(report), _FILE_LIMIT + len(job.states) / 2000)
         path = str(saved) if saved else None
         text = render.for_log(report, path).encode(errors="backslashreplace")
-        self._with_files(lambda: write_all(2, text))
+        _with_files(lambda: write_all(2, text))
         return path
 
     def _head_start_of_others(self, job: Job) -> float:
@@ -194,7 +201,7 @@ class Judge:
         for kind, request_id in requests:
             if request_id not in self._answered:
                 self._answered.append(request_id)
-                self._with_files(partial(mailbox.reply, self._clerk.folder.path, kind, request_id, self._answer(kind)))
+                _with_files(partial(mailbox.reply, self._clerk.folder.path, kind, request_id, self._answer(kind)))
 
     def _answer(self, kind: str) -> dict[str, Any]:
         self.inquiry.poll(hurried=False)
@@ -210,17 +217,14 @@ class Judge:
 
     def _say(self, message: str) -> None:
         if message:
-            self._with_files(lambda: say(message))
+            _with_files(lambda: say(message))
 
-    @staticmethod
-    def _with_files(work: Callable[[], Any], seconds: float = _FILE_LIMIT) -> Any:
-        """A hung file system or a blocked log must not keep the job from ending."""
-        with contextlib.suppress(OSError):
-            future = threads.start("files", work)
-            return future.result() if threads.finishes(future, seconds) else None
-        return None
+
+def _with_files(work: Callable[[], Any], seconds: float = _FILE_LIMIT) -> Any:
+    """None if the work fails or is late: a hung file system or a blocked log must not keep the job from ending."""
+    return threads.result_within(threads.start("files", work), seconds)
 
 
 def _last_move(job: Job) -> float:
     """Signs of life do not count here: taking the stacks may have caused them."""
-    return max(max(state.progress_at, state.died_at) for state in job.states)
+    return max(max(state.progress_at, state.died_at) for state in job.states if state.held != "stopped")

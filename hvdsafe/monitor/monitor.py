@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
+import psutil
 import zmq
 
 from hvdsafe import threads
-from hvdsafe.diagnosis.certain import died_violently
+from hvdsafe.diagnosis.certain import AFTERMATH, died_violently
 from hvdsafe.diagnosis.state import NEVER, Limits, RankState
 from hvdsafe.link import topology
 from hvdsafe.link.node import Node
@@ -109,7 +110,8 @@ class Monitor:
     def _leave(self) -> None:
         state = self._witness.look()
         self._node.leave(state, state.seen_at)
-        was_cut_short = state.dead and (died_violently(state) or state.signalled_at > NEVER or (state.status or 0) < 0)
+        was_interrupted = state.died_at - state.signalled_at <= AFTERMATH or (state.status or 0) < 0
+        was_cut_short = state.dead and (died_violently(state) or was_interrupted)
         if was_cut_short and self._ending is None and self._options.action == "abort":
             self._witness.process.kill_descendants()
         # A job that was cancelled while it hung has no report, but one can be put together from these files.
@@ -284,7 +286,7 @@ def main(rank_pid: int, socket_number: int) -> NoReturn:
         monitor = Monitor(rank_pid, setup, control)
         control.reply(setup, os.getpid())
         monitor.run()
-    except (EOFError, FileNotFoundError, ProcessLookupError):
+    except (EOFError, FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
         pass  # the rank was gone before its monitor was up
     except Exception as error:  # noqa: BLE001 - said once; training goes on
         _give_up(error)

@@ -53,6 +53,9 @@ class Observer:
                 self._pause(elapsed)
             before, self._reading = self._reading or reading, reading
             fields: dict[str, Any] = {"seen_at": now, "held": held}
+            if (held == "stopped") != (self.state.held == "stopped"):
+                # A job is suspended and resumed rank by rank. The first to wake must give the others time.
+                fields.update({"stopped_at": now} if held == "stopped" else {"alive_at": now, "life": "resuming"})
             fields.update(self._movement(now, before, reading))
             fields.update(self._facts(now, reading.facts))
             fields.update(self._current_activity(now, reading))

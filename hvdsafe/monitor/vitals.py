@@ -14,6 +14,8 @@ from hvdsafe import threads
 from hvdsafe.diagnosis.life import Effort
 from hvdsafe.record.control import Control
 
+_REPLY_LOST = 30.0
+
 
 class _Io(NamedTuple):
     read: int = 0
@@ -54,6 +56,7 @@ class Vitals:
         self._previous: _Look | None = None
         self._positions: dict[str, Any] = {}
         self._question: Future[Any] | None = None
+        self._asked_at = 0.0
 
     def forget(self) -> None:
         self._previous = None
@@ -61,7 +64,7 @@ class Vitals:
     def measure(self, now: float, plumbing: Collection[int]) -> Effort | None:
         """The effort since the last call; None on the first."""
         before = self._previous
-        main_advanced, moved = self._python_threads()
+        main_advanced, moved = self._python_threads(now)
         try:
             self._previous = after = self._look(now, plumbing)
         except (psutil.Error, OSError):
@@ -85,9 +88,10 @@ class Vitals:
             children_bytes=sum(moved_bytes - then for _, moved_bytes, _, then in children),
         )
 
-    def _python_threads(self) -> tuple[bool, list[int]]:
+    def _python_threads(self, now: float) -> tuple[bool, list[int]]:
         # One question at a time: a rank that holds the GIL would let them pile up.
-        self._question = self._question or self._control.ask("positions")
+        if self._question is None or now - self._asked_at > _REPLY_LOST:
+            self._question, self._asked_at = self._control.ask("positions"), now
         if not threads.finishes(self._question, 0.1):
             return False, []
         answer, self._question = self._question.result(), None

@@ -47,6 +47,7 @@ class Witness:
         self.observer.size = setup["size"]
         self.stacks = StackTaker(self.process, control, self.descriptors.dump)
         self.gpu = GpuWatch(self.observer, control, clock)
+        self._vitals = Vitals(pid, control)
         self.facts: dict[str, Any] = {}
         self._transcript = stderr_tap.Transcript()
         self._oom_checked_at = clock()
@@ -104,7 +105,7 @@ class Witness:
         return fields
 
     def _watch_vitals(self) -> None:
-        vitals = Vitals(self.state.pid, self._control)
+        vitals = self._vitals
         progress_at, fault_checked_at = NEVER, NEVER
         while not self.state.dead:
             state, activity = self.state, self.observer.activity

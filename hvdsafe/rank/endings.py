@@ -117,6 +117,26 @@ class Endings:
             recorder.note_facts(phase=Phase.FINALIZING)
 
 
+def finalize_mpi_before_hard_exit(at_last: Callable[[], None]) -> None:
+    """`hvd.shutdown(); os._exit(0)` is a clean end under plain Horovod, and how a multiprocessing worker ends.
+
+    With mpi4py owning MPI, nothing would finalize it there, and the launcher would fail the job.
+    """
+    real_exit, pid = os._exit, os.getpid()
+
+    def _exit(status: int) -> NoReturn:
+        mpi = sys.modules.get("mpi4py.MPI")
+        if status == 0 and os.getpid() == pid and recorder.facts.get("left"):
+            at_last()
+            recorder.note_facts(phase=Phase.FINALIZING)
+            if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+                mpi.Finalize()
+        real_exit(status)
+
+    if not hooks.is_hooked(real_exit):
+        os._exit = hooks.mark(_exit, real_exit)
+
+
 class _WhenDropped:
     """atexit drops its arguments after its last handler, even one that was registered before ours."""
 

@@ -208,6 +208,7 @@ def _around_shutdown(real_shutdown: Callable[[], None]) -> None:
     if current is not None and "failure" not in recorder.facts:
         current.await_deferred()
     recorder.note_facts(left=True)
+    endings.finalize_mpi_before_hard_exit(_give_stderr_back)
     slot = recorder.thread.slot
     outer = slot.enter(_SHUTDOWN)
     _alert()

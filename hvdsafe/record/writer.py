@@ -65,6 +65,8 @@ class Recorder:
     """Writes to private memory until `attach` gives it the shared one, so that callers never need to check."""
 
     def __init__(self) -> None:
+        self._sections: dict[int, tuple[str, float]] = {}
+        self._section_ids = itertools.count()
         self.detach()
 
     def attach(self, memory: mmap.mmap | bytearray) -> None:
@@ -75,9 +77,8 @@ class Recorder:
         first, *others = (view[start : start + layout.SLOT_SIZE] for start in starts)
         self.thread = _ThreadSlot([Slot(first)], others)
         self.facts: dict[str, Any] = {}
-        self._sections: dict[int, tuple[str, float]] = {}
-        self._section_ids = itertools.count()
         self._lock = threading.RLock()
+        self._write_sections()  # one may be open around init
 
     def detach(self) -> None:
         self.attach(bytearray(layout.SIZE))

@@ -81,21 +81,24 @@ _OP = re.compile(r"(\w+?)(?:Op)?(?:<.*)?::(?:Do)?Compute\(")
 _GPU_CALL = re.compile(r"(cu|cuda|nccl)[A-Z]\w+")
 
 
+def summary(verdict: Verdict) -> str:
+    if not verdict.culprits:
+        return _WITHOUT_CULPRIT.get(verdict.cause, "The job does not move, and the evidence names no culprit.")
+    sentence = ranks_do(verdict.culprits, *_WORDING[verdict.cause][:2])
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
 def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[str, str]:
     named = set(verdict.culprits or verdict.suspects)
     blamed = [state for state in job.states if state.rank in named]
-    singular, plural, advice = _WORDING[verdict.cause]
-    if verdict.culprits:
-        summary = ranks_do(verdict.culprits, singular, plural) + "."
-    else:
-        summary = _WITHOUT_CULPRIT.get(verdict.cause, "The job does not move, and the evidence names no culprit.")
+    advice = _WORDING[verdict.cause][2]
     found = evidence.get(blamed[0].rank, {}) if blamed else {}
     why = verdict.why
     error = next((state.thread_error for state in blamed if state.thread_error), "")
     if error and verdict.cause in (Cause.STUCK, Cause.INPUT_STALL, Cause.EARLY_EXIT, Cause.LATE):
         why += f"; earlier, {error}"
     return {
-        "summary": summary[0].upper() + summary[1:],
+        "summary": summary(verdict),
         "who": ("" if verdict.culprits else "undecided; suspects: ") + _who(blamed, len(job.states), found),
         "why": why,
         "where": _where(blamed[0], found) if blamed and blamed[0].pid else "",

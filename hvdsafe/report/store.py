@@ -86,7 +86,7 @@ class JobFolder:
                 (self.base / _MADE_HERE).unlink()
                 self.base.rmdir()
 
-    def is_claimed(self, since: float) -> bool:
+    def _is_claimed(self, since: float) -> bool:
         """An older claim is that of an earlier launch whose folder had the same name."""
         try:
             return (self.path / _CLAIM).stat().st_mtime >= since
@@ -97,7 +97,7 @@ class JobFolder:
         """False if another monitor, cut off from this one, is writing this job's report."""
         try:
             self.create()
-            if (self.path / _CLAIM).exists() and not self.is_claimed(since):
+            if (self.path / _CLAIM).exists() and not self._is_claimed(since):
                 (self.path / _CLAIM).rmdir()
             (self.path / _CLAIM).mkdir()
         except FileExistsError:

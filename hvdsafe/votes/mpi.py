@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import os
 import time
 from typing import Any
 
@@ -12,7 +13,8 @@ from hvdsafe.votes.channel import FLAGS, Tally
 
 _HASH_BITS = 64
 _HASH_MASK = (1 << _HASH_BITS) - 1
-_SPINS = 300
+_SPINS = 20
+_YIELDING = 0.002
 _LONGEST_NAP = 0.002
 
 
@@ -24,7 +26,11 @@ def _wait(request: MPI.Request) -> None:
             return
     began = time.monotonic()
     while not test():
-        time.sleep(min((time.monotonic() - began) / 20, _LONGEST_NAP))
+        # The shortest nap makes this rank late for the next vote, where its peers would nap in turn.
+        if (waited := time.monotonic() - began) < _YIELDING:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 20, _LONGEST_NAP))
 
 
 class MpiTransport:

@@ -98,6 +98,10 @@ def test_rank_0_exports_after_the_others_have_finished(jobs):
     assert_survived(outcome, jobs)
 
 
+def test_a_hard_exit_after_shutdown_is_a_clean_end(jobs):
+    assert_survived(jobs.run(READY, "hvd.shutdown(); os._exit(0)"), jobs)
+
+
 @pytest.mark.parametrize("with_monitors", [True, False])
 def test_the_whole_job_is_suspended(jobs, with_monitors):
     script = "while hvdsafe.agree(not os.path.exists('stop'), timeout=3): train(1)"

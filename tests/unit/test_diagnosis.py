@@ -109,9 +109,23 @@ def test_ranks_killed_together_are_not_blamed_but_the_first_of_a_row_is():
     assert outcome(9, killed(1.5)) == ("crash", [1])
 
 
-@pytest.mark.parametrize("news", [{"died_at": 999, "status": 0, "phase": Phase.FINALIZING}, {"seen_at": 990}])
-def test_a_rank_that_worked_until_it_ended_or_fell_silent_starts_the_clock_anew(news):
+@pytest.mark.parametrize(
+    "news",
+    [
+        {"died_at": 999, "status": 0, "phase": Phase.FINALIZING},
+        {"seen_at": 990},
+        {"held": "stopped", "stopped_at": 999},
+    ],
+)
+def test_a_rank_that_worked_until_it_was_cut_off_starts_the_clock_anew(news):
     assert outcome(1000, [state(0, 1000, trouble="finished"), state(1, 1000, **news)]) is None
+
+
+def test_past_busy_timeout_those_that_work_are_blamed_unless_they_do_not_need_the_idle():
+    polling = state(1, 7200, alive_at=5)
+    assert outcome(7200, [state(0, 7200, alive_at=7200, synced_at=1), polling, state(2, 7200)]) == ("late", [0])
+    verdict = diagnose(7200, [state(0, 7200, progress_at=7200, synced_at=7200), state(1, 7200)], LIMITS)
+    assert (verdict.cause, verdict.culprits, verdict.final) == (Cause.STUCK, (1,), True)
 
 
 def test_waiting_for_a_section_does_not_count_against_busy_timeout():

@@ -54,6 +54,13 @@ def test_any_note_is_kept_as_bounded_text():
     assert notes.startswith("odd=<Broken>, path=\udcff, long=xxx") and len(notes) <= 600
 
 
+def test_a_section_around_init_is_kept():
+    memory, recorder = bytearray(layout.SIZE), Recorder()
+    recorder.open_section("main", 60.0)
+    recorder.attach(memory)
+    assert Reader(memory).read().sections == [[0, "main", 60.0]]
+
+
 def test_threads_take_turns_with_the_slots():
     memory, recorder = written()
 
