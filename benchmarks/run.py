@@ -23,8 +23,8 @@ def result_of(*words, ranks=0, python=sys.executable):
     with tempfile.TemporaryDirectory() as folder:
         command = [*(local_launcher(ranks) if ranks else []), str(python), *words]
         with Launch(command, Path(folder), {"HVDSAFE_DIR": folder}, ROOT) as job:
-            log = job.finish(600).log
-    if not (found := re.search(r"RESULT (.*)", log)):
+            status, log, *_ = job.finish(600)
+    if status != 0 or not (found := re.search(r"RESULT (.*)", log)):
         sys.exit(f"{' '.join(words)} gave no result:\n{log[-3000:]}")
     return json.loads(found[1])
 

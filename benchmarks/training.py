@@ -69,7 +69,7 @@ def keras():
     model, x, y = model_and_batch()
     model.compile(hvd_keras.DistributedOptimizer(tf.keras.optimizers.SGD(1e-4)), "mse")
     switch = Switch()
-    callback = tf.keras.callbacks.LambdaCallback(on_batch_end=lambda *_: switch.step())
+    callback = tf.keras.callbacks.LambdaCallback(on_batch_end=lambda batch, logs: switch.step())
     model.fit(tf.data.Dataset.from_tensors((x, y)).repeat(STEPS), callbacks=[callback], verbose=0)
 
 

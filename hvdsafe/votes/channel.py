@@ -15,6 +15,7 @@ from hvdsafe.text import pack_ranks
 FLAGS = 4
 # For each flag, a bit for each member that raised it. None if the members came with different names.
 Tally = tuple[int, ...]
+NO_FLAGS = (0,) * FLAGS
 
 
 class Transport(Protocol):

@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import array
-import os
 import time
 from typing import Any
 
 from mpi4py import MPI
 
-from hvdsafe.votes.channel import FLAGS, Tally
+from hvdsafe.votes.channel import FLAGS, NO_FLAGS, Tally
 
 _HASH_BITS = 64
 _HASH_MASK = (1 << _HASH_BITS) - 1
-_SPINS = 20
-_YIELDING = 0.002
+_SPIN = 0.001
 _LONGEST_NAP = 0.002
 
 
 def _wait(request: MPI.Request) -> None:
     """Spins briefly, then naps for a twentieth of the time waited: a long wait costs no core and little delay."""
-    test = request.Test
-    for _ in range(_SPINS):
-        if test():
-            return
-    began = time.monotonic()
+    test, began = request.Test, time.monotonic()
     while not test():
-        # The shortest nap makes this rank late for the next vote, where its peers would nap in turn.
-        if (waited := time.monotonic() - began) < _YIELDING:
-            os.sched_yield()
-        else:
+        # Even the shortest nap makes this rank late for the next vote, where its peers would nap in turn.
+        if (waited := time.monotonic() - began) > _SPIN:
             time.sleep(min(waited / 20, _LONGEST_NAP))
 
 
@@ -42,15 +34,19 @@ class MpiTransport:
             sum(1 << (shift + comm.rank) for flag, shift in enumerate(self._shifts) if flags >> flag & 1)
             for flags in range(1 << FLAGS)
         ]
-        self._length = (2 * _HASH_BITS + FLAGS * self._size + 63) // 64 * 8
-        self._result = bytearray(self._length)
-        self._receive = [self._result, MPI.UINT64_T]
+        length = (2 * _HASH_BITS + FLAGS * self._size + 63) // 64 * 8
+        self._ballot, self._result = bytearray(length), bytearray(length)
+        self._ballot_of = (-1, 0)
+        self._send, self._receive = [self._ballot, MPI.UINT64_T], [self._result, MPI.UINT64_T]
 
     def tally(self, name_hash: int, flags: int) -> Tally | None:
-        # One bitwise OR carries it all. The hash and its complement share a set bit only if two hashes differ.
-        ballot = name_hash | (name_hash ^ _HASH_MASK) << _HASH_BITS | self._own_bits[flags]
-        sent = ballot.to_bytes(self._length, "little")
-        _wait(self._comm.Iallreduce([sent, MPI.UINT64_T], self._receive, MPI.BOR))
+        if (name_hash, flags) != self._ballot_of:
+            # One bitwise OR carries it all. The hash and its complement share a set bit only if two hashes differ.
+            ballot = name_hash | (name_hash ^ _HASH_MASK) << _HASH_BITS | self._own_bits[flags]
+            self._ballot_of, self._ballot[:] = (name_hash, flags), ballot.to_bytes(len(self._ballot), "little")
+        _wait(self._comm.Iallreduce(self._send, self._receive, MPI.BOR))
+        if not flags and self._result == self._ballot:
+            return NO_FLAGS
         result = int.from_bytes(self._result, "little")
         if result & result >> _HASH_BITS & _HASH_MASK:
             return None

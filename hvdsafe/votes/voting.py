@@ -19,7 +19,6 @@ from hvdsafe.votes import channel
 from hvdsafe.votes.channel import Channel, Lane, Tally
 
 OUT_OF_DATA, ERROR, STOP, LEFT = 1, 2, 4, 8
-_NO_FLAGS = (0,) * channel.FLAGS
 
 
 class Agreement(NamedTuple):
@@ -56,7 +55,7 @@ def agree(
 
 
 def agreement(tally: Tally, members: Sequence[int]) -> Agreement:
-    if tally == _NO_FLAGS:
+    if tally == channel.NO_FLAGS:
         return _ALL_GO_ON
     out_of_data, errors, stops, _ = (_ranks(bits, members) for bits in tally)
     return Agreement(out_of_data, errors, stops, any_data=len(out_of_data) < len(members))
