@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 
 import horovod.tensorflow as hvd
@@ -14,7 +15,7 @@ import hvdsafe
 from hvdsafe.adapters import hooks, tf_graphs
 from hvdsafe.adapters.tensorflow import _UNREAD_CALL
 
-ROUNDS = 15
+ROUNDS = 100
 
 
 def own_monitor():
@@ -26,9 +27,9 @@ def own_monitor():
 
 def interleaved(cases):
     """Microseconds a call, for each case and round."""
-    samples = {name: [] for name in cases}
+    samples, order = {name: [] for name in cases}, random.Random(0)
     for _ in range(ROUNDS):
-        for name, (call, count) in cases.items():
+        for name, (call, count) in order.sample(list(cases.items()), len(cases)):
             MPI.COMM_WORLD.Barrier()
             began = time.perf_counter()
             for _ in range(count):
@@ -56,9 +57,9 @@ def hook_cases():
         fetches = [tf.constant(1), tf.constant(2)]
     plain, function, session = Plain(), Function(), Session()
     return {
-        "unhooked": (lambda: plain.call(b"name", [], 0), 20000),
-        "function hook": (lambda: function.call(b"name", [], 0), 20000),
-        "session hook": (lambda: session.call(None, [], fetches), 20000),
+        "unhooked": (lambda: plain.call(b"name", [], 0), 2000),
+        "function hook": (lambda: function.call(b"name", [], 0), 2000),
+        "session hook": (lambda: session.call(None, [], fetches), 2000),
     }
 
 
@@ -75,10 +76,10 @@ def vote_cases():
         sums = [hvd.allreduce(flag, op=hvd.Sum) for flag in flags]
         session = tf.compat.v1.Session()
     return {
-        "agree": (lambda: hvdsafe.agree(True), 3000),
-        "barrier": (hvdsafe.barrier, 3000),
-        "Iallreduce": (bare, 3000),
-        "Session.run": (lambda: session.run(sums, dict.fromkeys(flags, 1)), 40),
+        "agree": (lambda: hvdsafe.agree(True), 200),
+        "barrier": (hvdsafe.barrier, 200),
+        "Iallreduce": (bare, 200),
+        "Session.run": (lambda: session.run(sums, dict.fromkeys(flags, 1)), 5),
     }
 
 
@@ -107,7 +108,7 @@ def monitor_cost():
 
 if __name__ == "__main__":
     hvdsafe.init()
-    marks = {"step": (hvdsafe.step, 20000), "step with notes": (lambda: hvdsafe.step(epoch=1, file="a.hdf"), 20000)}
+    marks = {"step": (hvdsafe.step, 2000), "step with notes": (lambda: hvdsafe.step(epoch=1, file="a.hdf"), 2000)}
     found = interleaved({**marks, **hook_cases(), **vote_cases()})
     found.update(wait_cpu=cpu_share_of_a_long_wait(), **monitor_cost())
     if hvd.rank() == 0:

@@ -1,7 +1,8 @@
 """Step times with and without protection: python -m benchmarks.training (keras | loop | returnn), on 2 ranks.
 
 Separate runs differ by more than the effect, so one run switches every few steps between protection and two plain
-phases. In those, the hooks are taken out and the monitor is stopped.
+phases. In those, the hooks are taken out and the monitor is stopped. As on a GPU, the host spends most of a step
+waiting: computing on the CPUs that Horovod also spins on makes blocks differ by 10%, which hides everything.
 """
 
 import atexit
@@ -25,7 +26,6 @@ from benchmarks.calls import own_monitor
 BLOCK, ROUNDS, WARM_UP = 25, 40, 50
 MODES = ("plain", "protected", "plain again")
 STEPS = WARM_UP + BLOCK * len(MODES) * ROUNDS + 1
-WIDTH = 320  # makes a step of about 10 ms
 
 
 class Switch:
@@ -59,10 +59,15 @@ class Switch:
             print("RESULT", json.dumps(self.seconds), flush=True)
 
 
+def wait_for_device(values):
+    waited = tf.numpy_function(lambda: time.sleep(0.007) or True, [], tf.bool)
+    with tf.control_dependencies([waited]):
+        return tf.identity(values)
+
+
 def model_and_batch():
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    layers = [tf.keras.layers.Dense(WIDTH, "relu") for _ in range(2)]
-    return tf.keras.Sequential([*layers, tf.keras.layers.Dense(1)]), tf.ones([256, WIDTH]), tf.ones([256, 1])
+    layers = [tf.keras.layers.Lambda(wait_for_device), tf.keras.layers.Dense(8, "relu"), tf.keras.layers.Dense(1)]
+    return tf.keras.Sequential(layers), tf.ones([8, 8]), tf.ones([8, 1])
 
 
 def keras():
@@ -101,9 +106,11 @@ def returnn():
         config = (Path(__file__).parents[1] / "examples/returnn.config").read_text().replace("returnn-models", folder)
         config += f"""
 horovod_param_sync_time_diff, horovod_param_sync_step, num_epochs, log_verbosity = None, {BLOCK}, 1, 1
-train = {{"class": "DummyDataset", "input_dim": 9, "output_dim": 2, "num_seqs": {STEPS + 10}, "seq_len": 400}}
+train = {{"class": "DummyDataset", "input_dim": 9, "output_dim": 2, "num_seqs": {STEPS + 10}, "seq_len": 10}}
 dev, max_seqs, batching = None, 1, "default"
-network["conv"]["n_out"] = 2000
+from benchmarks.training import wait_for_device
+network["device"] = {{"class": "eval", "from": "data", "eval": lambda source, **_: wait_for_device(source(0))}}
+network["conv"]["from"] = "device"
 """
         Path(folder, "config").write_text(config)
         sys.argv = ["returnn", f"{folder}/config"]

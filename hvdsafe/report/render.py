@@ -116,7 +116,7 @@ def _python_frames(frames: list[list[Any]], full: bool) -> Iterator[str]:
     users = [index for index, frame in enumerate(frames) if stacks.is_users(frame[0])]
     library = [index for index, frame in enumerate(frames) if not stacks.is_ours(frame[0])]
     outside_frameworks = [index for index in library if not re.search(r"/(tensorflow|torch)/|^<", frames[index][0])]
-    kept = {*(users or outside_frameworks)[-6:], *library[-1:]}
+    kept = {*(users or outside_frameworks)[-6:], *library[-1:]} or {len(frames) - 1}
     yield from _frames(frames, show, set(range(len(frames))) if full else kept)
 
 
