@@ -14,7 +14,7 @@ setup: .venv/.ready
 
 # The job is meant to fail, with status 75.
 demo: setup
-	@TF_CPP_MIN_LOG_LEVEL=3 HOROVOD_LOG_LEVEL=error HVDSAFE_TIMEOUT=10s HVDSAFE_WARN_AFTER=5s \
+	@TF_CPP_MIN_LOG_LEVEL=3 HOROVOD_LOG_LEVEL=error HVDSAFE_TIMEOUT=10s \
 		mpirun -np 3 --bind-to none python examples/train_text.py --hang-rank 1; \
 		status=$$?; echo "The job ended by itself with status $$status."; test $$status -eq 75
 

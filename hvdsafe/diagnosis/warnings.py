@@ -19,6 +19,11 @@ def awaited(job: Job) -> tuple[int, ...]:
     return ranks_of(job.having(Role.LOST) or stopped or job.having(Role.ON_ITS_OWN) or job.having(Role.UNDECIDED))
 
 
+def knows_suspect(job: Job) -> bool:
+    """Inside a compiled step it does not, until Horovod's stall inspector has spoken."""
+    return bool(deadlines.name_culprits(job, "", ignoring=set()).culprits)
+
+
 def stall_warning(job: Job) -> str:
     quiet = duration(deadlines.quiet_for(job))
     limit, reason = deadlines.quiet_limit(job)
@@ -29,7 +34,11 @@ def stall_warning(job: Job) -> str:
     named = set(verdict.culprits or verdict.suspects)
     places = sorted({describe(state) for state in job.present if state.rank in named})
     where = f" in {' or '.join(places[:2])}" if places else ""
-    suspect = f" Suspect: {name_ranks(named)}{where}." if named else ""
+    suspect = (
+        f" Suspect: {name_ranks(named)}{where}."
+        if verdict.culprits
+        else f" No suspect yet; ranks are{where or ' idle'}."
+    )
     return f"warning: no progress for {quiet}.{suspect}{when}"
 
 

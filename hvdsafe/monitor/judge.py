@@ -37,6 +37,7 @@ class Judge:
         self.is_dismissed = False
         self._began_at, self._began_on = clock(), time.time()
         self._next_warning = options.warn_after
+        self._owes_suspect = False
         self._deadline = math.inf
         self._earlier_report: float | None = None
         self._said: set[str] = set()
@@ -174,16 +175,7 @@ class Judge:
         elif (left := deadlines.quiet_limit(job)[0] - deadlines.quiet_for(job)) > 0:
             self._deadline = job.now + left
         self._answer_requests()
-        if deadlines.quiet_for(job) < self.options.warn_after:
-            self._next_warning = self.options.warn_after
-        elif deadlines.quiet_for(job) >= self._next_warning and (self._clerk.node or self.inquiry.node.rank == 0):
-            self.inquiry.poll(hurried=False)
-            job = self.inquiry.job()
-            if (quiet := deadlines.quiet_for(job)) >= self._next_warning and not diagnose(
-                job.now, job.states, job.limits
-            ):
-                self._next_warning = 3 * quiet
-                self._say(warnings.stall_warning(job))
+        self._warn_of_stall(job)
         notices = warnings.gpu_warnings(job) if self.inquiry.node.rank == 0 else {}  # a standby would repeat them
         is_settled = self._clerk.node is not None and job.now - self._began_at > job.limits.silence
         if is_settled and "link" not in self._said and (unwatched := warnings.unwatched_ranks(job)):
@@ -195,6 +187,19 @@ class Judge:
         for kind in notices.keys() - self._said:
             self._said.add(kind)
             self._say(notices[kind])
+
+    def _warn_of_stall(self, job: Job) -> None:
+        def is_due(job: Job) -> bool:
+            quiet = deadlines.quiet_for(job)
+            if quiet < self.options.warn_after:
+                self._next_warning, self._owes_suspect = self.options.warn_after, False
+            return quiet >= self._next_warning or (self._owes_suspect and warnings.knows_suspect(job))
+
+        if is_due(job) and (self._clerk.node or self.inquiry.node.rank == 0):
+            self.inquiry.poll(hurried=False)
+            if is_due(job := self.inquiry.job()) and not diagnose(job.now, job.states, job.limits):
+                self._next_warning, self._owes_suspect = 3 * deadlines.quiet_for(job), not warnings.knows_suspect(job)
+                self._say(warnings.stall_warning(job))
 
     def _answer_requests(self) -> None:
         requests, self._clerk.requests = self._clerk.requests, []

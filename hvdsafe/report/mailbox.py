@@ -66,7 +66,8 @@ def ask(folder: Path, kind: str, seconds: float) -> dict[str, Any] | None:
     try:
         request.touch()
         while answer.name not in (names := os.listdir(folder)):
-            if time.monotonic() > deadline or names == [request.name]:
+            has_ended = not any(name.startswith("rank-") for name in names)
+            if has_ended or time.monotonic() > deadline:
                 return None
             time.sleep(_POLL)
         return store.read_json(answer, {"ranks": list})

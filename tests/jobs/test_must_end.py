@@ -47,10 +47,11 @@ def test_without_ptrace_horovod_names_the_rank_in_a_compiled_step(jobs, no_ptrac
             """
         ),
         launcher=[no_ptrace, "mpirun", "-np", "3", "--bind-to", "none"],
-        timeout=5,
+        timeout=6,
+        warn_after=0.5,
     )
     report = assert_ended(outcome, "stuck", [1], frame="<module>")
-    assert "ptrace is forbidden" in outcome.log
+    assert "ptrace is forbidden" in outcome.log and "Suspect: rank 1 in tf.function" in outcome.log
     assert not any(group["native"] for group in report["stacks"])
 
 
