@@ -39,3 +39,7 @@ class CudaTimeout(Error, TimeoutError):
 
 class FileError(Error):
     """A report or job folder is missing, damaged or from a newer release."""
+
+
+class ForeignFileError(FileError):
+    """The file is whole, but another program's or a newer release's, so it must not be overwritten."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -71,6 +72,8 @@ def main(words: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"hvdsafe.cli.{given.command}")
     try:
         if given.command != "run":
+            if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in any locale
+                sys.stdout.reconfigure(errors="backslashreplace")
             return int(command.main(given))
         program = command.prepare(given.program)
     except Error as error:

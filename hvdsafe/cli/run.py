@@ -9,7 +9,7 @@ from typing import Callable
 
 from hvdsafe.errors import UsageError
 from hvdsafe.rank.endings import note_exit_status
-from hvdsafe.rank.lifecycle import protect
+from hvdsafe.rank.lifecycle import protect_at_once
 
 
 def prepare(words: list[str]) -> Callable[[], object]:
@@ -22,7 +22,7 @@ def prepare(words: list[str]) -> Callable[[], object]:
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
         raise UsageError(f"There is no script '{target}'.{hint}")
-    protect()
+    protect_at_once()
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:
         # What `python -m` itself calls. Unlike run_module, it leaves the program in __main__ for exit handlers.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 from hvdsafe.diagnosis.evidence import Evidence
-from hvdsafe.errors import FileError
+from hvdsafe.errors import FileError, ForeignFileError
 from hvdsafe.link import topology
 from hvdsafe.link.node import Node
 from hvdsafe.monitor.witness import Witness
@@ -102,8 +102,8 @@ class Clerk:
             except FileError as error:
                 if self._witness.state.rank == 0:
                     say(f"warning: ignoring the learned timings. {error}")
-                if "Upgrade" in str(error) or "not the file" in str(error):
-                    self.timings_path = None  # not ours to overwrite
+                if isinstance(error, ForeignFileError):
+                    self.timings_path = None
 
     def _save_timings(self) -> None:
         learned = self._witness.observer.timings

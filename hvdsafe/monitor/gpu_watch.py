@@ -20,6 +20,7 @@ from hvdsafe.monitor.vitals import working_cpu
 from hvdsafe.record.control import Control
 
 _WINDOW = 12  # samples; together they span warn_after
+_LONGEST_PAUSE = 5.0
 _PATIENCE = 0.5
 
 
@@ -36,7 +37,7 @@ class GpuWatch:
     def run(self) -> None:
         pci_bus_ids: list[str] = []
         while not pci_bus_ids:
-            self._pause(longest=5.0)
+            self._pause()
             question = self._control.ask("devices")
             while not threads.finishes(question, 60):
                 pass
@@ -52,8 +53,8 @@ class GpuWatch:
         self._is_over = True
         self._sampled.set()
 
-    def _pause(self, longest: float) -> None:
-        self._wanted.wait(max(0.1, min(self._observer.options.warn_after / _WINDOW, longest)))
+    def _pause(self) -> None:
+        self._wanted.wait(max(0.1, min(self._observer.options.warn_after / _WINDOW, _LONGEST_PAUSE)))
         self._wanted.clear()
 
     def _follow(self, child: subprocess.Popen[bytes]) -> None:
@@ -71,7 +72,7 @@ class GpuWatch:
                 self._observer.amend(gpu_idle_siblings=sample.pop("idle_siblings"))
             with contextlib.suppress(psutil.Error):
                 self._look_for_starvation(sample)
-            self._pause(longest=5.0)
+            self._pause()
 
     def _look_for_starvation(self, sample: dict[str, Any]) -> None:
         observer, state = self._observer, self._observer.state

@@ -12,7 +12,7 @@ from hvdsafe.diagnosis import learning
 from hvdsafe.diagnosis.state import NEVER, RankState
 from hvdsafe.options import Options
 from hvdsafe.record import layout
-from hvdsafe.record.layout import IDLE, Activity, Doing, Phase
+from hvdsafe.record.layout import IDLE, Doing, Phase
 from hvdsafe.record.reader import Reading, SlotReading
 from hvdsafe.text import duration
 
@@ -169,7 +169,8 @@ class Observer:
         if state.starting or state.phase <= Phase.INIT or (first_run and not self.is_warm):
             return self.options.startup_timeout, f"startup_timeout is {duration(self.options.startup_timeout)}"
         may_be_learned = timeout.auto and not first_run and self.is_warm and state.phase is Phase.RUNNING
-        learned = self.timings.limit(_kind(state.section, self.activity), timeout.seconds) if may_be_learned else None
+        kind = learning.kind_of(state.section, self.activity.name) if may_be_learned else ""
+        learned = self.timings.limit(kind, timeout.seconds) if may_be_learned else None
         return learned or (timeout.seconds, f"timeout is {duration(timeout.seconds)}")
 
     def _learn(self, now: float, earlier: RankState) -> None:
@@ -195,7 +196,3 @@ class Observer:
             gaps = sorted((t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in zip(times, times[1:]) if n1 > n0)
             fields["step_time"] = round(gaps[len(gaps) // 2], 6) if gaps else 0.0
         self.state = state._replace(**fields)  # type: ignore[arg-type]
-
-
-def _kind(section: str, activity: Activity) -> str:
-    return learning.kind_of(section, activity.name)

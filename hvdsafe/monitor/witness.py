@@ -105,7 +105,6 @@ class Witness:
         return fields
 
     def _watch_vitals(self) -> None:
-        vitals = self._vitals
         progress_at, fault_checked_at = NEVER, NEVER
         while not self.state.dead:
             state, activity = self.state, self.observer.activity
@@ -115,8 +114,8 @@ class Witness:
             is_waiting = activity.doing in _WAITS or state.retrying or state.phase in (Phase.INIT, Phase.FINALIZING)
             # A rank that keeps its pace is left alone.
             if is_waiting or state.progress_at != progress_at or stalled < min(2 * state.step_time, longest):
-                vitals.forget()
-            elif effort := vitals.measure(self._clock(), self.observer.plumbing):
+                self._vitals.forget()
+            elif effort := self._vitals.measure(self._clock(), self.observer.plumbing):
                 sign = life.sign_of_life(effort, in_framework)
                 if sign and not self.state.retrying:
                     self.observer.amend(alive_at=self._clock(), life=sign)

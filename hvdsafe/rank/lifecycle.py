@@ -75,6 +75,12 @@ def protect(*, config: object = None, **options: object) -> None:
         _apply(checked)
 
 
+def protect_at_once() -> None:
+    """For `hvdsafe run`, which knows that this process is the rank."""
+    protect()
+    _apply(_options_from({}, None))
+
+
 def _options_from(arguments: dict[str, object], config: object) -> Options:
     # Someone at a prompt is idle, not hung.
     defaults = {"action": "warn", "warn_after": math.inf} if endings.is_interactive() else {}
@@ -222,7 +228,7 @@ def abort(reason: str) -> NoReturn:
     """Ends the whole job on purpose, with a report that quotes `reason`."""
     fail(failures.REQUESTED, str(reason))
     if is_supervised():
-        responder.wrapped_up.wait(min(runtime.options.callback_timeout + _VERDICT_WAIT, threading.TIMEOUT_MAX))
+        _await_wrap_up()
         threading.Event().wait(_VERDICT_WAIT)
     else:
         responder.run_callbacks(responder.Abort("requested", (), str(reason), None), runtime.options.callback_timeout)
@@ -243,7 +249,11 @@ def fail(kind: str, text: str) -> None:
 def await_verdict() -> None:
     """Keeps a rank that has failed where it is, until the others have given their evidence."""
     if is_supervised() and runtime.options.action == "abort":
-        responder.wrapped_up.wait(min(runtime.options.callback_timeout + _VERDICT_WAIT, threading.TIMEOUT_MAX))
+        _await_wrap_up()
+
+
+def _await_wrap_up() -> None:
+    responder.wrapped_up.wait(min(runtime.options.callback_timeout + _VERDICT_WAIT, threading.TIMEOUT_MAX))
 
 
 def fail_and_await_end(kind: str, text: str) -> None:

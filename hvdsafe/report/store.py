@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdsafe.errors import FileError
+from hvdsafe.errors import FileError, ForeignFileError
 from hvdsafe.report import render
 from hvdsafe.report.build import FORMAT, Report
 
@@ -52,9 +52,11 @@ def read_json(path: Path, fields: Mapping[str, type]) -> dict[str, Any]:
         raise FileError(f"{path} is cut short or is not JSON ({error}). Get a whole copy of the file.") from error
     version = content.get("format") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT:
-        raise FileError(f"{path} has format {version}, and this hvdsafe reads up to {FORMAT}. Upgrade hvdsafe.")
+        raise ForeignFileError(f"{path} has format {version}; this release reads up to {FORMAT}. Upgrade hvdsafe.")
     if version != FORMAT or not all(isinstance(content.get(name), kind) for name, kind in fields.items()):
-        raise FileError(f"{path} is not the file of hvdsafe's that is needed here, which has {', '.join(fields)}.")
+        raise ForeignFileError(
+            f"{path} is not the file of hvdsafe's that is needed here, which has {', '.join(fields)}."
+        )
     return dict(content)
 
 

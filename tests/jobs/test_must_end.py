@@ -305,6 +305,14 @@ def test_one_rank_never_reaches_init(jobs):
     assert_ended(outcome, "init_timeout", [0], status=(75, 9))  # MPICH reports its kill of the rank without a monitor
 
 
+def test_init_never_returns(jobs):
+    script = """
+        from mpi4py import MPI
+        hvdsafe.init([MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()][rank])  # each waits on another communicator
+    """
+    assert assert_ended(jobs.run(script, startup_timeout=3), "init_timeout", [])["suspects"] == [0, 1]
+
+
 def test_under_run_the_rank_before_init_has_a_stack(jobs):
     script = jobs.script("block_for_ever() if rank == 1 else hvd.init()")
     outcome = jobs.run_program("-m", "hvdsafe", "run", script, startup_timeout=4)

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import socket
+import subprocess
 import time
 
 import psutil
@@ -235,6 +236,18 @@ def test_a_step_of_the_wall_clock_and_a_folder_that_cannot_be_written(jobs):
     outcome = jobs.run(READY, script, launcher=[], dir="/proc/no-such-folder", env={"LD_PRELOAD": str(library)})
     assert_survived(outcome, jobs)
     assert "hvdsafe:" not in outcome.log
+
+
+def test_a_full_folder_changes_nothing_and_a_report_finds_another(jobs):
+    (jobs.folder / "full").mkdir()
+    fill = 'mount -t tmpfs -o size=4k none full && head -c 4096 /dev/zero >full/ballast && exec "$@"'
+    launcher = ["unshare", "--mount", "sh", "-c", fill, "sh"]
+    if subprocess.run([*launcher, "true"], cwd=jobs.folder, capture_output=True, timeout=30).returncode:
+        pytest.skip("needs the right to mount")
+    script = f"compute({LONG}); tell('survived'); block_for_ever()"
+    outcome = jobs.run(READY, script, launcher=launcher, dir="full", env={"TMPDIR": str(jobs.folder)})
+    assert (outcome.status, outcome.survivors) == (75, []) and "survived" in outcome.log
+    assert len(list(jobs.folder.glob("hvdsafe-*/report.json"))) == 1
 
 
 def test_action_warn_reports_and_ends_nothing(jobs):
