@@ -56,12 +56,12 @@ class Node:
         self.poller.register(self._wake_reader, zmq.POLLIN)
 
     def listen(self, sockets: Sockets, address: str, ports: Sequence[int] | None) -> int:
-        self._server, port = sockets.listen(address, ports)
+        self._server, port = sockets.listen(self.rank, address, ports)
         self.poller.register(self._server, zmq.POLLIN)
         return port
 
     def connect(self, sockets: Sockets, hub: int, addresses: Sequence[str], port: int, now: float) -> None:
-        uplink = _Uplink(hub, [sockets.connect(address, port) for address in addresses])
+        uplink = _Uplink(hub, [sockets.connect(hub, address, port) for address in addresses])
         for socket in uplink.sockets:
             self.poller.register(socket, zmq.POLLIN | zmq.POLLOUT)
         self._uplinks.append(uplink)

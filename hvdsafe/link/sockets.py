@@ -1,6 +1,6 @@
 """ZeroMQ sockets that admit only holders of the job's secret.
 
-The server's CURVE key pair is derived from the secret, and its public half is never sent. A client must know that half
+A hub's CURVE key pair is derived from the secret, and its public half is never sent. A client must know that half
 to get past the first message of the handshake, so libzmq drops a stranger before any of its bytes reach Python.
 """
 
@@ -56,8 +56,11 @@ class Sockets:
         if not zmq.has("curve"):
             raise LinkError("this pyzmq was built without CURVE encryption; install the wheel from PyPI")
         self.context = context or zmq.Context()
-        self._secret_key = z85.encode(hashlib.sha256(f"hvdsafe link {secret}".encode()).digest())
-        self._public_key = zmq.curve_public(self._secret_key)
+        self._secret = secret
+
+    def _key_of(self, hub: int) -> bytes:
+        """One for each hub: an address that all hosts have, like Docker's, can lead to another hub on the same port."""
+        return bytes(z85.encode(hashlib.sha256(f"hvdsafe hub {hub} {self._secret}".encode()).digest()))
 
     def _new(self, kind: int) -> zmq.Socket[bytes]:
         new = self.context.socket(kind)
@@ -67,9 +70,9 @@ class Sockets:
         new.linger = 200
         return new
 
-    def listen(self, address: str, ports: Sequence[int] | None) -> tuple[zmq.Socket[bytes], int]:
+    def listen(self, hub: int, address: str, ports: Sequence[int] | None) -> tuple[zmq.Socket[bytes], int]:
         server = self._new(zmq.ROUTER)
-        server.curve_secretkey = self._secret_key
+        server.curve_secretkey = self._key_of(hub)
         server.curve_server = True
         server.backlog = 1024
         for port in range(ports[0], ports[1] + 1) if ports else ("*",):
@@ -81,9 +84,9 @@ class Sockets:
         server.close()
         raise LinkError(f"no free port on {address}" + (f" from {ports[0]} to {ports[1]}" if ports else ""))
 
-    def connect(self, address: str, port: int) -> zmq.Socket[bytes]:
+    def connect(self, hub: int, address: str, port: int) -> zmq.Socket[bytes]:
         client = self._new(zmq.DEALER)
-        client.curve_serverkey = self._public_key
+        client.curve_serverkey = zmq.curve_public(self._key_of(hub))
         client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
         client.immediate = True  # queue nothing for a peer that is not there: it would arrive stale
         client.reconnect_ivl_max = 2000

@@ -108,7 +108,7 @@ def test_answers_pass_through_hubs_and_standbys_take_over(tree):
 
 def test_without_the_secret_nothing_gets_in_or_out(tree):
     forged = wire.encode({"type": "news", "states": [{"rank": 9, "seen_at": 0, "failure": "requested"}], "answers": []})
-    wrong_key = Sockets("guess", tree.sockets.context).connect(LOOPBACK, tree.ports[0])
+    wrong_key = Sockets("guess", tree.sockets.context).connect(0, LOOPBACK, tree.ports[0])
     no_key = tree.sockets.context.socket(zmq.DEALER)
     no_key.connect(f"tcp://{LOOPBACK}:{tree.ports[0]}")
     no_key.send(forged)
@@ -117,8 +117,14 @@ def test_without_the_secret_nothing_gets_in_or_out(tree):
     assert 9 not in tree.nodes[0].roster.known()
 
 
+def test_one_hub_is_not_taken_for_another(tree):
+    astray = tree.sockets.connect(0, LOOPBACK, tree.ports[255])
+    tree.ask(0, "settled")
+    assert not astray.poll(300, zmq.POLLOUT)
+
+
 def test_junk_and_floods_from_inside_are_dropped(tree):
-    insider = tree.sockets.connect(LOOPBACK, tree.ports[0])
+    insider = tree.sockets.connect(0, LOOPBACK, tree.ports[0])
     assert insider.poll(10_000, zmq.POLLOUT)
     junk = [b"", b"\xff", b'{"type":"news"}', b'{"type":"news","states":3,"answers":[[]]}',
             b'{"type":"news","states":[],"answers":[[{},"0-999999999999",1]]}']  # fmt: skip
