@@ -118,6 +118,7 @@ class Clerk:
             self._is_closed = True
             if self._witness.state.rank == 0:
                 mailbox.unregister(self.folder.name)
+                mailbox.clear(self.folder.path)
             with contextlib.suppress(OSError):
                 self._save_timings()
             if not (self.keeps_stall and self._saw_stall_since_progress()):

@@ -58,6 +58,13 @@ def reply(folder: Path, kind: str, request_id: str, answer: dict[str, Any]) -> N
         (folder / f"ask-{kind}-{request_id}").unlink()
 
 
+def clear(folder: Path) -> None:
+    """Removes what commands that were killed, or that gave up, have left behind."""
+    with contextlib.suppress(OSError):
+        for path in (*folder.glob("ask-*"), *folder.glob("answer-*.json")):
+            path.unlink(missing_ok=True)
+
+
 def ask(folder: Path, kind: str, seconds: float) -> dict[str, Any] | None:
     """The job's answer, or None if none came in time."""
     request_id = secrets.token_hex(6)
@@ -79,3 +86,5 @@ def ask(folder: Path, kind: str, seconds: float) -> dict[str, Any] | None:
         for path in (request, answer):
             with contextlib.suppress(OSError):
                 path.unlink()
+        # If the job has ended meanwhile, the request kept its monitors from removing the folder.
+        store.JobFolder(folder.parent, folder.name).remove_if_empty()

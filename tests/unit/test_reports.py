@@ -10,7 +10,7 @@ from hvdsafe.cli.main import main
 from hvdsafe.cli.status import view
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
-from hvdsafe.report import build, render
+from hvdsafe.report import build, mailbox, render
 from hvdsafe.report.store import JobFolder
 from tests.unit.states import LIMITS, job
 
@@ -78,3 +78,10 @@ def test_earlier_reports_are_kept_and_a_folder_of_the_user_s_too(tmp_path):
     for _ in range(3):
         folder.save(json.loads(SAMPLE.read_text()))
     assert sorted(path.name for path in folder.path.glob("*.json")) == ["report-1.json", "report-2.json", "report.json"]
+
+
+def test_a_request_that_outlasts_its_job_leaves_no_folder(tmp_path):
+    folder = JobFolder(tmp_path / "reports", "job")
+    folder.create()
+    assert mailbox.ask(folder.path, "status", 30) is None
+    assert list(tmp_path.iterdir()) == []
