@@ -115,6 +115,18 @@ def _count_idle_gpus() -> int:
     return idle
 
 
+def _the_ranks_own(samples: list[dict[str, Any]], rank_pid: int) -> dict[str, Any]:
+    """TensorFlow opens a context on every visible GPU. The rank's is the one that is lost, or where it holds most."""
+
+    def claim(sample: dict[str, Any]) -> tuple[bool, int]:
+        return sample["lost"], sum(holder["mib"] for holder in sample["holders"] if holder["pid"] == rank_pid)
+
+    best = max(samples, key=lambda sample: (claim(sample), len(sample["xids"])))
+    # In a container or under MIG, no holder has the rank's pid.
+    is_a_guess = sum(claim(sample) == claim(best) for sample in samples) > 1
+    return {**best, "one_of": len(samples)} if is_a_guess else best
+
+
 def main(rank_pid: int, pci_bus_ids: list[str]) -> None:
     try:
         pynvml.nvmlInit()
@@ -122,9 +134,7 @@ def main(rank_pid: int, pci_bus_ids: list[str]) -> None:
         return
     gpus = [Gpu(pci_bus_id) for pci_bus_id in pci_bus_ids]
     for request in sys.stdin:
-        samples = [gpu.sample() for gpu in gpus]
-        # TensorFlow opens a context on every visible GPU. The rank's is the one in trouble, or where it holds most.
-        sample = max(samples, key=lambda s: (s["lost"], sum(h["mib"] for h in s["holders"] if h["pid"] == rank_pid)))
+        sample = _the_ranks_own([gpu.sample() for gpu in gpus], rank_pid)
         if request.strip() == "siblings":
             sample["idle_siblings"] = _count_idle_gpus()
         print(json.dumps(sample), flush=True)

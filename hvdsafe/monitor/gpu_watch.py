@@ -67,11 +67,12 @@ class GpuWatch:
             child.stdin.flush()
             self._latest = sample = json.loads(child.stdout.readline())
             self._sampled.set()
-            self._observer.amend(gpu=sample["uuid"] or sample["pci"], gpu_use=sample["use"])
             if "idle_siblings" in sample:
                 self._observer.amend(gpu_idle_siblings=sample.pop("idle_siblings"))
-            with contextlib.suppress(psutil.Error):
-                self._look_for_starvation(sample)
+            if "one_of" not in sample:  # no warning about a GPU that may be another rank's
+                self._observer.amend(gpu=sample["uuid"] or sample["pci"], gpu_use=sample["use"])
+                with contextlib.suppress(psutil.Error):
+                    self._look_for_starvation(sample)
             self._pause()
 
     def _look_for_starvation(self, sample: dict[str, Any]) -> None:

@@ -121,7 +121,7 @@ def _who(blamed: list[RankState], size: int, found: Evidence) -> str:
     if len(blamed) == 1 and blamed[0].pid:
         parts.append(f"pid {blamed[0].pid}")
         gpu, contexts = found.get("gpu", {}), found.get("contexts", [])
-        if gpu.get("index") is not None:
+        if gpu.get("index") is not None and "one_of" not in gpu:
             parts.append(f"GPU {gpu['index']} ({gpu['pci']})")
         elif troubled := [context["device"] for context in contexts if context["state"] != "idle"]:
             parts.append(f"CUDA device {troubled[0]}" if troubled[0] >= 0 else "CUDA")

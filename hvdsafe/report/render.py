@@ -168,6 +168,8 @@ def _gpu(gpu: dict[str, Any]) -> Iterator[str]:
         facts.append(f"{gpu['ecc_errors']} uncorrected ECC errors")
     if gpu.get("throttling"):
         facts.append("throttled by " + " and ".join(gpu["throttling"]))
+    if "one_of" in gpu:
+        facts.append(f"one of {gpu['one_of']} that the rank has opened")
     yield f"  GPU {gpu['pci']}: {', '.join(filter(None, facts)) or 'NVML gave no details'}"
     for xid, meaning in gpu.get("xids", ()):
         yield f"    Xid {xid}: {meaning}"

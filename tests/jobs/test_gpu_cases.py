@@ -44,6 +44,15 @@ def test_a_driver_that_never_answers_and_a_lost_gpu(jobs, new_driver):
     assert "driver does not answer" in report["why"] and "GPU is lost" in report["next"]
 
 
+def test_no_gpu_is_named_on_a_guess(jobs, new_driver):
+    script = "cuda.standin_hang_in_kernel(1) if rank == 0 else train()"
+    second_context = "cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)\n"
+    both = WITH_CONTEXT.replace("hvdsafe.init()", second_context + "    hvdsafe.init()")
+    outcome = jobs.run(both, script, env=on(new_driver))
+    assert assert_ended(outcome, "gpu_hang", [0])["who"].endswith("CUDA device 1")
+    assert "one of 2 that the rank has opened" in outcome.log
+
+
 def test_every_context_is_pending_but_one_compute_stream(jobs, new_driver):
     outcome = jobs.run(WITH_CONTEXT, "HUNG_KERNELS = [1]\n", STEP_WITH_NCCL, ranks=3, env=on(new_driver, ecc=3, hot=1))
     assert_ended(outcome, "gpu_hang", [1])
