@@ -24,7 +24,7 @@ def quiet_for(job: Job) -> float:
     One quiet rank proves nothing while another works: it may wait for that one in a way that hvdsafe cannot see,
     such as polling for a file or in a barrier of mpi4py's.
     """
-    running = [state.active_at for state in job.present if state.held != "stopped"]
+    running = [job.active_at(state) for state in job.present if state.held != "stopped"]
     if not job.present or not (running or any(map(died_violently, job.states))):
         return 0.0
     # A rank that has ended, was stopped or has fallen silent may have been working until then.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _COMPUTING = 0.05  # of a core; a loop that polls and sleeps stays far below
 _SATURATED = 0.5
 _LOGGING = 1024.0  # bytes a second; a thread that writes less is taken to be logging
+IO_SIGNS = ("reading", "writing")
 
 
 class Effort(NamedTuple):

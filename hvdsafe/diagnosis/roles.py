@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 from functools import cached_property
 
+from hvdsafe.diagnosis.life import IO_SIGNS
 from hvdsafe.diagnosis.state import Limits, RankState
 from hvdsafe.record.layout import Doing, Phase
 from hvdsafe.text import unpack_ranks
@@ -45,6 +46,12 @@ class Job:
         """The tensors that Horovod misses from this rank: empty if none, None if it has not said."""
         said_at, owed = self._stall
         return owed.get(state.rank, "") if owed and said_at >= state.since else None
+
+    def active_at(self, state: RankState) -> float:
+        """A rank that only waits in its step is not kept alive by the I/O of a logger or a system monitor."""
+        if state.doing is Doing.CALL and state.collective and state.life in IO_SIGNS and self.owed(state) == "":
+            return max(state.progress_at, state.excused_at, state.since)
+        return state.active_at
 
     @cached_property
     def _stall(self) -> tuple[float, dict[int, str]]:

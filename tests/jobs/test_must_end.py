@@ -35,6 +35,15 @@ def test_blocked_in_a_graph_op(jobs, hanging):
     assert "PyFuncOp::Compute" in stacks_of(report, hanging[0])
 
 
+def test_a_system_monitor_on_a_waiting_rank_hides_no_hang(jobs):
+    system_monitor = """
+        HANGING = [1]
+        if rank == 0:
+            threading.Thread(target=read_slowly, args=[600], daemon=True).start()
+    """
+    assert_ended(jobs.run(system_monitor, COMPILED_STEP), "stuck", [1], frame="block_for_ever")
+
+
 def test_without_ptrace_horovod_names_the_rank_in_a_compiled_step(jobs, no_ptrace):
     outcome = jobs.run_program(
         jobs.script(
@@ -164,6 +173,22 @@ def test_a_loader_process_died(jobs):
 def test_stopped(jobs, rank):
     outcome = jobs.run_program("-m", "hvdsafe.drill.job", "frozen", f"--rank={rank}")
     assert_ended(outcome, "frozen", [rank], frame="stop_process")
+
+
+def test_disk_sleep(jobs):
+    outcome = jobs.run(
+        """
+        def sleep_uninterruptibly():
+            # The caller of posix_spawn is in state D until its child has opened this pipe, which nobody writes to.
+            os.mkfifo("pipe")
+            os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "pipe", os.O_RDONLY, 0)])
+
+        hvdsafe.init()
+        train()
+        sleep_uninterruptibly() if rank == 1 else train()
+        """
+    )
+    assert "disk sleep" in assert_ended(outcome, "frozen", [1], frame="sleep_uninterruptibly")["why"]
 
 
 def test_a_collective_on_one_rank_only(jobs):

@@ -93,6 +93,16 @@ def test_the_stall_inspector_decides_inside_a_step_unless_its_word_is_old():
     assert outcome(600, [said[0]._replace(stall=both), *states[1:]]) == ("mismatch", [2])
 
 
+@pytest.mark.parametrize(
+    ("stall", "expected"),
+    [((("1", "grad"),), ("stuck", [1])), ((("0", "metric"), ("1", "grad")), None), ((), None)],
+    ids=["it owes nothing", "it is awaited too", "not known"],
+)
+def test_reading_keeps_the_job_alive_unless_the_reader_only_waits(stall, expected):
+    reader = state(0, 600, "step", alive_at=599, life="reading", stall=stall, stall_at=590)
+    assert outcome(600, [reader, state(1, 600, "step")]) == expected
+
+
 def test_a_silent_monitor_is_no_lost_host_if_collectives_went_on():
     def states(now):
         return [state(0, now, "allreduce", progress_at=100, synced_at=100), state(1, now, trouble="lost")]
