@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from hvdsafe import values
 from hvdsafe.errors import Error, OptionError, UsageError
 from hvdsafe.text import printable
 
@@ -19,6 +20,13 @@ def _positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not '{text}'")
     return int(text)
+
+
+def _duration(text: str) -> float:
+    try:
+        return values.seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"bad value '{text}': {error}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,8 +63,15 @@ def _parser() -> argparse.ArgumentParser:
     drill.add_argument(
         "--framework", choices=["tensorflow", "torch"], help="default: the first that Horovod was built for"
     )
-    retry = add("retry", "start a job again after a hang or GPU fault", "[-h] [-n N] -- COMMAND...", json=False)
+    retry = add("retry", "start a job again after a hang or GPU fault", "[-h] [OPTIONS] -- COMMAND...", json=False)
     retry.add_argument("-n", "--attempts", type=_positive, default=3, metavar="N", help="attempts in all (default: 3)")
+    retry.add_argument(
+        "--grace",
+        type=_duration,
+        default="1m",
+        metavar="TIME",
+        help="how long mpirun may wait for a lost host (default: 1m)",
+    )
     return parser
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -30,8 +31,8 @@ def hosts(tmp_path):
         made.remove()
 
 
-def start(jobs, hosts, *parts, **options):
-    return jobs.start(READY, *parts, launcher=hosts.launcher(), dir=hosts.folder / "reports", **options)
+def start(jobs, hosts, *parts, under=(), **options):
+    return jobs.start(READY, *parts, launcher=[*under, *hosts.launcher()], dir=hosts.folder / "reports", **options)
 
 
 def reports_on(hosts, *names):
@@ -45,19 +46,37 @@ def test_a_hang_on_another_host(jobs, hosts, options):
     assert "host b" in assert_ended(outcome, "stuck", [1], frame="block_for_ever")["who"]
 
 
-@pytest.mark.parametrize(("host", "rank", "reporter"), [("a", 0, "c"), ("b", 1, "a")])
-def test_a_host_is_cut_off(jobs, hosts, host, rank, reporter):
-    with start(jobs, hosts, "train_until('never')") as job:
-        wait_for_log(job, "ready", 3)
-        wait_until(lambda: '"role": "out' not in jobs.command("status", "--json", hosts.folder / "on-a").stdout, str)
-        hosts.drop(host)
-        # Each side ends by itself, with no help from the launcher.
-        wait_until(lambda: not ranks(job) and not monitors(job), lambda: job.log)
-        hosts.heal(host)
-        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, reporter))
+def cut_off(job, jobs, hosts, host):
+    wait_for_log(job, "ready", 3)
+    wait_until(lambda: '"role": "out' not in jobs.command("status", "--json", hosts.folder / "on-a").stdout, str)
+    hosts.drop(host)
+
+
+def assert_unreachable(outcome, rank, host):
     report = outcome.reports[0]
     assert (report["cause"], report["culprits"], outcome.status, outcome.survivors) == ("unreachable", [rank], 75, [])
     assert f"host {host}" in report["who"]
+
+
+def test_the_host_of_rank_0_is_cut_off(jobs, hosts):
+    with start(jobs, hosts, "train_until('never')") as job:
+        cut_off(job, jobs, hosts, "a")
+        # Each side ends by itself, with no help from the launcher.
+        wait_until(lambda: not ranks(job) and not monitors(job), lambda: job.log)
+        hosts.heal("a")
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "c"))
+    assert_unreachable(outcome, 0, "a")
+
+
+def test_retry_does_not_wait_for_a_host_that_stays_lost(jobs, hosts):
+    retry = [sys.executable, "-m", "hvdsafe", "retry", "-n", "1", "--grace", "5s", "--"]
+    with start(jobs, hosts, "train_until('never')", under=retry) as job:
+        cut_off(job, jobs, hosts, "b")
+        wait_until(lambda: job.process.poll() is not None, lambda: job.log)
+        hosts.heal("b")  # so that Open MPI's daemon there learns of the end
+        outcome = job.finish(LIMIT, grace=60)._replace(reports=reports_on(hosts, "a"))
+    assert_unreachable(outcome, 1, "b")
+    assert "killed mpirun" in outcome.log
 
 
 def test_a_blocked_link_leaves_local_protection(jobs, hosts):

@@ -1,0 +1,100 @@
+"""One run of the command that `hvdsafe retry` was given: passes on its log and our signals, and finds its report."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from hvdsafe import threads
+from hvdsafe.cli import jobs
+from hvdsafe.errors import FileError, UsageError
+from hvdsafe.monitor.stderr_tap import write_all
+from hvdsafe.options import Options, resolve
+from hvdsafe.report import store
+from hvdsafe.report.build import Report
+from hvdsafe.text import duration, say
+
+_REPORT_LINE = re.compile(rb"Full report: (/[^\r\n]*report\.txt)")
+_LOST_HOST_LINE = re.compile(rb"hvdsafe: ending the job\. Rank[^\r\n]* out of reach\.")
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_MPI_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "mpiexec.hydra")
+
+
+class Attempt:
+    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+        self.was_interrupted = False
+        self._began_on = time.time()
+        self._named_reports: list[Path] = []
+        self._host_lost_at = math.inf
+        try:
+            self._job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
+        except OSError as error:
+            raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
+        for number in (*_INTERRUPTS, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, self._pass_on)
+        self._copying = threads.start("log", self._copy_log)
+
+    def finish(self, grace: float) -> tuple[int, Report | None]:
+        """The job's monitors limit this wait, except that mpirun waits for a lost host after its ranks have ended."""
+        has_killed = False
+        while self._job.poll() is None:
+            if time.monotonic() - self._host_lost_at > grace:
+                self._host_lost_at = math.inf
+                if has_killed := _kill_mpi_launchers(self._job.pid):
+                    say(f"killed mpirun, which still waited for the lost host {duration(grace)} after the report.")
+            time.sleep(0.1)
+        threads.finishes(self._copying, 3.0)
+        report, status = self._find_report(), self._job.returncode
+        status = 128 - status if status < 0 else status
+        if has_killed and status == 128 + signal.SIGKILL:
+            status = (report or {}).get("exit_code") or Options(**resolve({})).exit_code
+        return status, report
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self.was_interrupted |= number in _INTERRUPTS
+        if number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the job itself
+            self._job.send_signal(number)
+
+    def _copy_log(self) -> None:
+        assert self._job.stderr is not None
+        unfinished = b""
+        while chunk := os.read(self._job.stderr.fileno(), 1 << 16):
+            write_all(2, chunk)
+            lines, _, unfinished = (unfinished[-4096:] + chunk).rpartition(b"\n")
+            self._named_reports += [
+                Path(os.fsdecode(path)).with_suffix(".json") for path in _REPORT_LINE.findall(lines)
+            ]
+            if _LOST_HOST_LINE.search(lines):
+                self._host_lost_at = time.monotonic()
+
+    def _find_report(self) -> Report | None:
+        with contextlib.suppress(OSError, FileError):
+            # If the launcher keeps the log to itself, the report is still in the usual place.
+            fresh = [
+                path for path in jobs.default_base().glob(f"*/{store.REPORT}") if path.stat().st_mtime >= self._began_on
+            ]
+            if paths := self._named_reports or (fresh if len(fresh) == 1 else []):
+                return store.read_report(paths[-1])
+        return None
+
+
+def _kill_mpi_launchers(pid: int) -> bool:
+    """They ignore SIGTERM by then. A script around them is left to go on."""
+    doomed: set[psutil.Process] = set()
+    with contextlib.suppress(psutil.Error):
+        for process in (command := psutil.Process(pid), *command.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                if process.name() in _MPI_LAUNCHERS:
+                    doomed |= {process, *process.children(recursive=True)}
+    for process in doomed:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    return bool(doomed)
