@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Callable
+from typing import Any
 
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity, Doing
@@ -67,31 +67,31 @@ def _functions_called_by(node: Any) -> list[str]:
     ]
 
 
-class _GraphFacts:
-    def __init__(self) -> None:
-        self.activities: dict[tuple[int, ...], Activity] = {}
-        self.without_collectives: set[int] = set()  # ids of ops, which live as long as their graph
-
-
 class Sessions:
+    """Knows ops and tensors by their ids, which hold for as long as their graph lives."""
+
     def __init__(self) -> None:
-        self._graphs: weakref.WeakKeyDictionary[Any, _GraphFacts] = weakref.WeakKeyDictionary()
-        self._latest: tuple[Callable[[], Any], _GraphFacts] = (lambda: None, _GraphFacts())  # spares the look-up
+        self._cache: dict[tuple[int, ...], Activity] = {}
+        self._without_collectives: set[int] = set()
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def describe(self, arguments: tuple[Any, ...]) -> Activity:
-        session, targets, fetches = arguments[0], arguments[2], arguments[3]
-        graph, facts = self._latest
-        if graph() is not session._graph:
-            facts = self._graphs.setdefault(session._graph, _GraphFacts())
-            self._latest = weakref.ref(session._graph), facts
-        key = (*map(id, targets), *map(id, fetches))
-        if activity := facts.activities.get(key):
-            return activity
-        _remember(facts.activities, key, "Session.run", layout.COLLECTIVE)
-        found = _collectives_before([*targets, *(tensor.op for tensor in fetches)], facts.without_collectives)
+        key = tuple(map(id, arguments[2] + arguments[3]))
+        return self._cache.get(key) or self._inspect(key, arguments[0]._graph, arguments[2], arguments[3])
+
+    def _inspect(self, key: tuple[int, ...], graph: Any, targets: list[Any], fetches: list[Any]) -> Activity:
+        if graph not in self._graphs:
+            self._graphs.add(graph)
+            weakref.finalize(graph, self._forget).atexit = False
+        _remember(self._cache, key, "Session.run", layout.COLLECTIVE)
+        found = _collectives_before([*targets, *(tensor.op for tensor in fetches)], self._without_collectives)
         name = f'Session.run with {collective_of(found[0].type)} "{found[0].name}"' if found else "Session.run"
-        hidden = layout.COLLECTIVE if not found and _hides_collectives(session._graph) else 0
-        return _remember(facts.activities, key, name, traits_of(collective_of(op.type) for op in found) | hidden)
+        hidden = layout.COLLECTIVE if not found and _hides_collectives(graph) else 0
+        return _remember(self._cache, key, name, traits_of(collective_of(op.type) for op in found) | hidden)
+
+    def _forget(self) -> None:
+        self._cache.clear()
+        self._without_collectives.clear()
 
 
 def _collectives_before(ops: Sequence[Any], cleared: set[int]) -> list[Any]:
