@@ -1,8 +1,13 @@
-"""The cost of single calls and of the monitor, beside their baselines. Runs on 2 ranks and prints JSON."""
+"""The cost of single calls and of the monitor, beside their baselines, as JSON.
+
+Alone, and given the peer's Python, it times marks and hooks. On 2 ranks it times votes and the monitor.
+"""
 
 import json
 import os
 import random
+import subprocess
+import sys
 import time
 
 import horovod.tensorflow as hvd
@@ -25,17 +30,39 @@ def own_monitor():
     )
 
 
-def interleaved(cases):
-    """Microseconds a call, for each case and round."""
+def interleaved(cases, before_each=bool):
+    """For each case, what it returned in each round."""
     samples, order = {name: [] for name in cases}, random.Random(0)
     for _ in range(ROUNDS):
-        for name, (call, count) in order.sample(list(cases.items()), len(cases)):
-            MPI.COMM_WORLD.Barrier()
-            began = time.perf_counter()
-            for _ in range(count):
-                call()
-            samples[name].append((time.perf_counter() - began) / count * 1e6)
+        for name in order.sample(list(cases), len(cases)):
+            before_each()
+            samples[name].append(cases[name]())
     return samples
+
+
+def in_a_loop(call, count=2000):
+    """Microseconds a call, for calls too short to time one by one."""
+
+    def measure():
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - began) / count * 1e6
+
+    return measure
+
+
+def one_by_one(call, count):
+    """The median and the mean microseconds. They differ because a few calls lose their core for a millisecond."""
+
+    def measure():
+        times = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            times.append(time.perf_counter())
+        return np.median(np.diff(times)) * 1e6, (times[-1] - times[0]) / count * 1e6
+
+    return measure
 
 
 def hook_cases():
@@ -57,9 +84,9 @@ def hook_cases():
         fetches = [tf.constant(1), tf.constant(2)]
     plain, function, session = Plain(), Function(), Session()
     return {
-        "unhooked": (lambda: plain.call(b"name", [], 0), 2000),
-        "function hook": (lambda: function.call(b"name", [], 0), 2000),
-        "session hook": (lambda: session.call(None, [], fetches), 2000),
+        "unhooked": in_a_loop(lambda: plain.call(b"name", [], 0)),
+        "function hook": in_a_loop(lambda: function.call(b"name", [], 0)),
+        "session hook": in_a_loop(lambda: session.call(None, [], fetches)),
     }
 
 
@@ -76,10 +103,10 @@ def vote_cases():
         sums = [hvd.allreduce(flag, op=hvd.Sum) for flag in flags]
         session = tf.compat.v1.Session()
     return {
-        "agree": (lambda: hvdsafe.agree(True), 200),
-        "barrier": (hvdsafe.barrier, 200),
-        "Iallreduce": (bare, 200),
-        "Session.run": (lambda: session.run(sums, dict.fromkeys(flags, 1)), 5),
+        "agree": one_by_one(lambda: hvdsafe.agree(True), 200),
+        "barrier": one_by_one(hvdsafe.barrier, 200),
+        "Iallreduce": one_by_one(bare, 200),
+        "Session.run": one_by_one(lambda: session.run(sums, dict.fromkeys(flags, 1)), 5),
     }
 
 
@@ -106,10 +133,33 @@ def monitor_cost():
     return {"monitor_mb": [before / 1e6, monitor.memory_info().rss / 1e6], "monitor_cpu": share}
 
 
+def marks_and_hooks(peer_python):
+    command = [peer_python, "benchmarks/peer_heartbeat.py"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as peer:
+
+        def heartbeats():
+            peer.stdin.write("\n")
+            return [float(word) for word in next(line for line in peer.stdout if line.startswith("ROUND")).split()[1:]]
+
+        with hvdsafe.section("the peer starts", timeout="5m"):
+            peer_mb = heartbeats()[1]
+        marks = {
+            "heartbeat": lambda: heartbeats()[0],
+            "step": in_a_loop(hvdsafe.step),
+            "step with notes": in_a_loop(lambda: hvdsafe.step(epoch=1, file="a.hdf")),
+        }
+        found = interleaved({**marks, **hook_cases()})
+        peer.communicate(timeout=30)
+    return {**found, "peer_mb": peer_mb}
+
+
+def votes_and_monitor():
+    found = interleaved(vote_cases(), before_each=MPI.COMM_WORLD.Barrier)
+    return {**found, "wait_cpu": cpu_share_of_a_long_wait(), **monitor_cost()}
+
+
 if __name__ == "__main__":
     hvdsafe.init()
-    marks = {"step": (hvdsafe.step, 2000), "step with notes": (lambda: hvdsafe.step(epoch=1, file="a.hdf"), 2000)}
-    found = interleaved({**marks, **hook_cases(), **vote_cases()})
-    found.update(wait_cpu=cpu_share_of_a_long_wait(), **monitor_cost())
+    result = marks_and_hooks(sys.argv[1]) if hvd.size() == 1 else votes_and_monitor()
     if hvd.rank() == 0:
-        print("RESULT", json.dumps(found), flush=True)
+        print("RESULT", json.dumps(result), flush=True)

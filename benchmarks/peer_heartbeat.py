@@ -1,8 +1,11 @@
-"""nvidia-resiliency-ext's heartbeat and monitor. Runs in the peer's own environment and prints JSON."""
+"""nvidia-resiliency-ext's heartbeat and monitor. Runs in the peer's own environment.
 
-import json
+Each line on its input gets one round of heartbeats, and a line with their microseconds and the monitor's megabytes.
+"""
+
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 
@@ -21,16 +24,12 @@ if __name__ == "__main__":
         try:
             client = fault_tolerance.RankMonitorClient()
             client.init_workload_monitoring()
-            samples = []
-            for _ in range(15):
+            for _ in sys.stdin:
                 began = time.perf_counter()
-                for _ in range(500):
+                for _ in range(200):
                     client.send_heartbeat()
-                samples.append((time.perf_counter() - began) / 500 * 1e6)
-            print(
-                "RESULT",
-                json.dumps({"heartbeat": samples, "monitor_mb": psutil.Process(server.pid).memory_info().rss / 1e6}),
-            )
+                microseconds = (time.perf_counter() - began) / 200 * 1e6
+                print("ROUND", microseconds, psutil.Process(server.pid).memory_info().rss / 1e6, flush=True)
             client.shutdown_workload_monitoring()
         finally:
             server.kill()

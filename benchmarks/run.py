@@ -1,5 +1,6 @@
 """Prints the figures of docs/performance.md: python -m benchmarks.run [PART...]"""
 
+import compileall
 import json
 import re
 import statistics
@@ -34,6 +35,12 @@ def spread(samples, unit, digits=".3g"):
     return f"{middle:{digits}} {unit} ({low:{digits}} to {high:{digits}})"
 
 
+def median_interval(samples):
+    """Holds the true median with 95% confidence, whatever the distribution."""
+    ordered, outside = sorted(samples), int(len(samples) / 2 - 0.98 * len(samples) ** 0.5)
+    return ordered[outside - 1], ordered[-outside]
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -49,39 +56,38 @@ def verdict(target, is_met):
 
 
 def calls():
-    peer = result_of("benchmarks/peer_heartbeat.py", python=ROOT / ".venv-peer/bin/python")
-    ours = result_of("-m", "benchmarks.calls", ranks=2)
-    median = {
-        name: statistics.median(samples) for name, samples in {**peer, **ours}.items() if isinstance(samples, list)
-    }
+    alone = result_of("-m", "benchmarks.calls", str(ROOT / ".venv-peer/bin/python"))
     for name in ("step", "step with notes"):
-        ratio = median["heartbeat"] / median[name]
-        row(
-            name,
-            spread(ours[name], "us"),
-            f"heartbeat {spread(peer['heartbeat'], 'us')}",
-            verdict(f"100x cheaper ({ratio:.0f}x)", ratio >= 100),
-        )
+        ratio = statistics.median(alone["heartbeat"]) / statistics.median(alone[name])
+        peer = f"heartbeat {spread(alone['heartbeat'], 'us')}"
+        row(name, spread(alone[name], "us"), peer, verdict(f"100x cheaper ({ratio:.0f}x)", ratio >= 100))
     for name in ("function hook", "session hook"):
-        added = [hooked - plain for hooked, plain in zip(ours[name], ours["unhooked"])]
+        added = [hooked - plain for hooked, plain in zip(alone[name], alone["unhooked"])]
         row(name, f"adds {spread(added, 'us')}", "", verdict("3 us", statistics.median(added) <= 3))
+    together = result_of("-m", "benchmarks.calls", ranks=2)
+    _votes(together)
+    row("a long wait", f"{together['wait_cpu']:.1%} of a core", "", verdict("no spinning", together["wait_cpu"] < 0.1))
+    (before, after), cpu = together["monitor_mb"], together["monitor_cpu"]
+    cost = f"{before:.1f} MB, {after:.1f} MB a million steps later; {cpu:.2%} of a core"
+    row("monitor", cost, f"{alone['peer_mb']:.0f} MB", verdict("30 MB, 0.5%", after <= 30 and cpu <= 0.005))
+
+
+def _votes(found):
+    def median(name):
+        return statistics.median(median for median, _ in found[name])
+
+    def figures(name, digits=".3g"):
+        medians, means = zip(*found[name])
+        return f"{spread(medians, 'us', digits)}, mean {statistics.mean(means):.0f}"
+
+    peers = f"Session.run {figures('Session.run', '.0f')}; Iallreduce {figures('Iallreduce')}"
     for name in ("agree", "barrier"):
-        faster, slower = median["Session.run"] / median[name], median[name] / median["Iallreduce"]
-        peers = f"Session.run {spread(ours['Session.run'], 'us', '.0f')}; Iallreduce {spread(ours['Iallreduce'], 'us')}"
+        faster, slower = median("Session.run") / median(name), median(name) / median("Iallreduce")
         targets = (
             verdict(f"50x faster ({faster:.0f}x)", faster >= 50),
             verdict(f"within 3x ({slower:.1f}x)", slower <= 3),
         )
-        row(name, spread(ours[name], "us"), peers, "; ".join(targets))
-    row("a long wait", f"{ours['wait_cpu']:.1%} of a core", "", verdict("no spinning", ours["wait_cpu"] < 0.1))
-    before, after = ours["monitor_mb"]
-    cost = f"{before:.1f} MB, {after:.1f} MB a million steps later; {ours['monitor_cpu']:.2%} of a core"
-    row(
-        "monitor",
-        cost,
-        f"{peer['monitor_mb']:.0f} MB",
-        verdict("30 MB, 0.5%", after <= 30 and ours["monitor_cpu"] <= 0.005),
-    )
+        row(name, figures(name), peers, "; ".join(targets))
 
 
 def training():
@@ -92,18 +98,16 @@ def training():
             for mode in ("protected", "plain again")
         )
         name = f"training, {kind}, {1000 * statistics.median(seconds['plain']):.0f} ms steps"
-        row(
-            name,
-            spread(slower, "%", "+.2f"),
-            f"plain against plain {spread(noise, '%', '+.2f')}",
-            verdict("0.5%", statistics.median(slower) <= 0.5),
-        )
+        low, high = median_interval(slower)
+        outcome = "met" if high <= 0.5 else "MISSED" if low > 0.5 else "not resolved"
+        floor = f"plain against plain {spread(noise, '%', '+.2f')}"
+        row(name, spread(slower, "%", "+.2f"), floor, f"0.5% ({low:+.2f} to {high:+.2f}): {outcome}")
 
 
 def init():
     pairs = [
         [result_of("-c", INIT.format(call), ranks=2) for call in ("hvd.init()", "import hvdsafe; hvdsafe.init()")]
-        for _ in range(5)
+        for _ in range(15)
     ]
     added = [ours - plain for plain, ours in pairs]
     row(
@@ -150,6 +154,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (calls, training, init, ending, scale, drills)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"Unknown parts {sorted(unknown)}. There are: {', '.join(parts)}.")
+    compileall.compile_dir(ROOT / "hvdsafe", quiet=1)  # as pip does on installing
     heading("what", "hvdsafe", "peer", "target")
     for name in sys.argv[1:] or parts:
         parts[name]()

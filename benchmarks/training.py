@@ -23,7 +23,7 @@ from tensorflow.python.eager.context import Context
 import hvdsafe
 from benchmarks.calls import own_monitor
 
-BLOCK, ROUNDS, WARM_UP = 25, 40, 50
+BLOCK, ROUNDS, WARM_UP = 26, 200, 50
 MODES = ("plain", "protected", "plain again")
 STEPS = WARM_UP + BLOCK * len(MODES) * ROUNDS + 1
 
@@ -41,10 +41,11 @@ class Switch:
     def step(self):
         if self._steps >= 0 and self._steps % BLOCK == 0 and self._steps < STEPS - WARM_UP:
             if self._mode:
-                self.seconds[self._mode].append((time.perf_counter() - self._began) / BLOCK)
+                self.seconds[self._mode].append((time.perf_counter() - self._began) / (BLOCK - 1))
             turn, place = divmod(self._steps // BLOCK, len(MODES))
             self._mode = MODES[(turn + place) % len(MODES)]  # each round in another order
             self._protect(self._mode == "protected" or turn == ROUNDS)
+        elif self._steps % BLOCK == 1:  # the first step pays for all the timers of a monitor that was just resumed
             self._began = time.perf_counter()
         self._steps += 1
 
