@@ -45,13 +45,14 @@ def watch(owner: object, name: str, describe: Callable[[tuple[Any, ...]], Activi
 
     def hook(*arguments: Any, **keywords: Any) -> Any:
         slot = recorder.thread.slot
+        outer = slot.current
         try:
-            activity = describe(arguments)
+            # One of our own votes, carried by Horovod, stays a vote.
+            activity = outer if outer.doing is vote else describe(arguments)
         except Exception:  # noqa: BLE001 - a name for the report is never worth the user's call
             activity = fallback
-        if slot.current.doing is vote:  # one of our own votes, carried by Horovod
-            activity = slot.current
-        outer = slot.enter(activity)
+        slot.current = activity  # slot.enter(), without the cost of a call
+        slot.frame[:] = activity.encoded
         try:
             result = original(*arguments, **keywords)
         except BaseException as error:

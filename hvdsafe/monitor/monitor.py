@@ -35,6 +35,8 @@ from hvdsafe.record.layout import Phase
 from hvdsafe.report.store import JobFolder
 from hvdsafe.text import say, unpack_ranks
 
+# Looks at the rank are most of a monitor's CPU time, and their spacing is the precision of a hard deadline.
+_LONGEST_TICK = 1 / 3
 # How long a monitor stays for the inquiry after its rank's death.
 _STAY_AFTER_CRASH = 10.0
 _STAY_AFTER_VANISHING = 3.0
@@ -153,7 +155,7 @@ class Monitor:
         self._clerk.about.update(message["about"])
         self._clerk.timings_path = Path(message["timings"]) if message["timings"] else None
         self._clerk.folder = JobFolder(Path(self._options.dir), self._folder_name)
-        self._tick = max(0.05, min(shortest_limit(self._options) / 10, 0.25))
+        self._tick = max(0.05, min(shortest_limit(self._options) / 10, _LONGEST_TICK))
         self._clock.longest_gap = 2 * self._tick + 0.1
         self._appoint_judge()
 

@@ -22,25 +22,25 @@ _NOTES_ROOM = layout.NOTES.size - layout.FRAME_OVERHEAD
 class Slot:
     """One thread's part of the record. It is free again once the thread has ended."""
 
-    __slots__ = ("_frame", "_free", "_memory", "current", "words")
+    __slots__ = ("_free", "_memory", "current", "frame", "words")
 
     def __init__(self, memory: memoryview, free: list[memoryview] | None = None) -> None:
         self._memory, self._free = memory, free
         self.words = memory[: layout.SLOT_WORDS_SIZE].cast("Q")
-        self._frame = memory[layout.SLOT_WORDS_SIZE :]
+        self.frame = memory[layout.SLOT_WORDS_SIZE :]
         self.current = IDLE
 
     def enter(self, activity: Activity) -> Activity:
         """Returns the outer activity, to hand to `finish` or `fail`."""
         outer = self.current
         self.current = activity
-        self._frame[:] = activity.encoded
+        self.frame[:] = activity.encoded
         return outer
 
     def finish(self, outer: Activity) -> None:
         self.words[self.current.counter] += 1
         self.current = outer
-        self._frame[:] = outer.encoded
+        self.frame[:] = outer.encoded
 
     def fail(self, outer: Activity) -> None:
         collective = self.current.traits & layout.COLLECTIVE
@@ -49,7 +49,7 @@ class Slot:
 
     def __del__(self) -> None:
         if self._free is not None:
-            self._frame[:] = bytes(len(self._frame))
+            self.frame[:] = bytes(len(self.frame))
             self._free.append(self._memory)
 
 
