@@ -22,8 +22,9 @@ def svg(results):
         parts.append(f'<path d="M{left - 15} 180h230" stroke="gray"/>')
         parts.append(f'<polyline points="{points}" fill="none" stroke="steelblue" stroke-width="2"/>')
         for result, x, y in zip(results, xs, ys):
+            value = f"{round(result[key] * scale, 2):.3g}"
             parts.append(f'<circle cx="{x:.0f}" cy="{y:.0f}" r="3" fill="steelblue"/>')
-            parts.append(f'<text x="{x:.0f}" y="{y - 8:.0f}" text-anchor="end">{result[key] * scale:.3g}</text>')
-            parts.append(f'<text x="{x:.0f}" y="196" text-anchor="middle">{result["ranks"]}</text>')
+            parts.append(f'<text x="{x:.0f}" y="{y - 10:.0f}" text-anchor="middle">{value}</text>')
+            parts.append(f'<text x="{x:.0f}" y="196" font-size="11" text-anchor="middle">{result["ranks"]}</text>')
         parts.append(f'<text x="{left + 100}" y="218" text-anchor="middle">simulated ranks (log scale)</text>')
     return "\n".join([*parts, "</svg>", ""])

@@ -66,7 +66,7 @@ def train_step(windows, hang):
 for epoch in range(1, args.epochs + 1):
     losses, shard = [], hvdsafe.iterate(batches())  # all ranks leave this loop on the same step
     for name, windows in shard:
-        hvdsafe.step(epoch=epoch, file=name)  # optional: these notes appear in the report
+        hvdsafe.step(epoch=epoch, data=name)  # optional: these notes appear in the report
         hang = hvd.rank() == args.hang_rank and epoch == args.epochs and len(losses) == 20
         losses.append(float(train_step(windows, tf.constant(hang))))
     if hvd.rank() == 0 and losses:

@@ -47,7 +47,8 @@ def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
         return render.one_rank(report, given.rank)
     if given.full or path.is_dir():
         return render.in_full(report)
-    return render.for_log(report, str(path.with_suffix(".txt")))
+    # The latest report may be an old job's.
+    return render.origin(report) + render.for_log(report, str(path.with_suffix(".txt")))
 
 
 def locate(path: Path | None) -> Path:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import runpy
 import sys
@@ -19,9 +20,14 @@ def prepare(words: list[str]) -> Callable[[], object]:
         raise UsageError("Name the program: hvdsafe run SCRIPT [ARGS...], or hvdsafe run -m MODULE [ARGS...].")
     sys.argv = words[is_module:]
     target = sys.argv[0]
+    if target.startswith("-"):
+        raise UsageError(f"run takes no option '{target}'. Set options in the environment, as in HVDSAFE_TIMEOUT=10m.")
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
         raise UsageError(f"There is no script '{target}'.{hint}")
+    # Unnamed threads take the process's name, and the program's must not pass for hvdsafe's in a report.
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as name:
+        name.write(os.path.basename(sys.executable))
     protect_at_once()
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:

@@ -30,8 +30,12 @@ def for_log(report: Report, path: str | None) -> str:
 
 
 def in_full(report: Report) -> str:
-    about = [f"Job {report.get('job', '?')}, {report.get('time', '?')}", f"Command: {report.get('command', '?')}"]
-    return _text([*headline(report), *_details(report, full=True), "", *_rank_table(report["ranks"]), "", *about])
+    details = [*_details(report, full=True), "", *_rank_table(report["ranks"]), ""]
+    return _text([*headline(report), *details]) + origin(report)
+
+
+def origin(report: Report) -> str:
+    return _text([f"Job {report.get('job', '?')} ({report.get('command', '?')}), at {report.get('time', '?')}"])
 
 
 def one_rank(report: Report, rank: int) -> str:

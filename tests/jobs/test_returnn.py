@@ -34,7 +34,7 @@ def test_a_rank_hung_in_a_kernel(jobs, new_driver):
     outcome = jobs.run_program(*program, ranks=3, timeout=None, env=env)
     report = assert_ended(outcome, "gpu_hang", [2], frame="cuEventSynchronize")
     spinning = [t for t in report["stacks"][0]["native"][0]["threads"] if "cuEventSynchronize" in json.dumps(t)]
-    assert [thread["main"] for thread in spinning] == [False]
+    assert [thread["main"] for thread in spinning] == [False] and "thread hvdsafe" not in outcome.log
     assert "engine.py" in report["where"] and report["where"].count("cuEventSynchronize") == 1
     assert "GPU 0 (0000:02:00.0)" in report["who"] and "Xid 109" in report["next"]
     assert "ranks 0-1 have waited" in report["others"] and "allreduce" in report["others"]

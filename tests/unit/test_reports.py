@@ -27,6 +27,19 @@ def test_a_report_of_format_1_opens_whole(capsys):
         assert "never_return" in capsys.readouterr().out
 
 
+def test_a_report_says_first_which_job_it_is_from(capsys):
+    stored = json.loads(SAMPLE.read_text())
+    assert main(["report", str(SAMPLE)]) == 0
+    first_line = capsys.readouterr().out.splitlines()[0]
+    assert stored["job"] in first_line and stored["time"] in first_line
+
+
+@pytest.mark.parametrize(("words", "hint"), [("--timeout 10s a.py", "HVDSAFE_TIMEOUT"), ("python a.py", "Leave out")])
+def test_run_explains_what_is_no_script(capsys, words, hint):
+    assert main(["run", *words.split()]) == 2
+    assert hint in capsys.readouterr().err
+
+
 def test_the_timeline_lines_ranks_up_at_the_report(tmp_path):
     assert main(["report", str(SAMPLE), "--trace", str(tmp_path / "trace.json")]) == 0
     spans = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
