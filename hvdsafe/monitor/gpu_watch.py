@@ -94,12 +94,15 @@ class GpuWatch:
             memory = (sample["memory_mib"] or [0])[0]
             observer.amend(gpu_advice=starvation.advice([usage for _, usage in self._window], memory))
 
+    def wake(self) -> None:
+        self._wanted.set()
+
     def snapshot(self, patience: float) -> tuple[dict[str, Any], list[str]]:
         """The freshest sample to be had in time, and a note if NVML does not answer."""
         began = time.monotonic()
         if not self._is_over and (self._child or patience >= _PATIENCE):
             self._sampled.clear()
-            self._wanted.set()
+            self.wake()
             if not self._sampled.wait(patience) and self._child and time.monotonic() - began >= _PATIENCE:
                 return self._latest, ["fresh GPU figures: NVML does not answer, which points to the driver"]
         return self._latest, []

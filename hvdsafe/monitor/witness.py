@@ -136,6 +136,7 @@ class Witness:
 
     def testify(self, patience: float, probe: bool) -> Evidence:
         """What all ranks give. It holds nothing that differs between ranks that do the same, so that answers merge."""
+        self.gpu.wake()  # a GPU not yet found must be asked for now: taking native stacks will stop the rank
         found = Evidence()
         if self.state.phase is not Phase.FINALIZING and (python := self.stacks.python(patience, self.facts)):
             found["python"] = python
