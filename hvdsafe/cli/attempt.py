@@ -15,16 +15,17 @@ import psutil
 
 from hvdsafe import threads
 from hvdsafe.cli import jobs
+from hvdsafe.diagnosis.certain import ASKED_TO_END
 from hvdsafe.errors import FileError, UsageError
 from hvdsafe.monitor.stderr_tap import write_all
 from hvdsafe.options import Options, resolve
+from hvdsafe.processes import kill_all, with_descendants
 from hvdsafe.report import store
 from hvdsafe.report.build import Report
 from hvdsafe.text import duration, say
 
 _REPORT_LINE = re.compile(rb"Full report: (/[^\r\n]*report\.txt)")
 _LOST_HOST_LINE = re.compile(rb"hvdsafe: ending the job\. Rank[^\r\n]* out of reach\.")
-_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "mpiexec.hydra")
 
 
@@ -38,7 +39,7 @@ class Attempt:
             self._job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
-        for number in (*_INTERRUPTS, signal.SIGUSR1, signal.SIGUSR2):
+        for number in (*ASKED_TO_END, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, self._pass_on)
         self._copying = threads.start("log", self._copy_log)
 
@@ -59,7 +60,7 @@ class Attempt:
         return status, report
 
     def _pass_on(self, number: int, _: object) -> None:
-        self.was_interrupted |= number in _INTERRUPTS
+        self.was_interrupted |= number in ASKED_TO_END
         if number != signal.SIGINT or not os.isatty(0):  # a terminal sends Ctrl-C to the job itself
             self._job.send_signal(number)
 
@@ -89,12 +90,9 @@ class Attempt:
 def _kill_mpi_launchers(pid: int) -> bool:
     """They ignore SIGTERM by then. A script around them is left to go on."""
     doomed: set[psutil.Process] = set()
-    with contextlib.suppress(psutil.Error):
-        for process in (command := psutil.Process(pid), *command.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                if process.name() in _MPI_LAUNCHERS:
-                    doomed |= {process, *process.children(recursive=True)}
-    for process in doomed:
+    for process in with_descendants([pid]):
         with contextlib.suppress(psutil.Error):
-            process.kill()
+            if process.name() in _MPI_LAUNCHERS:
+                doomed |= with_descendants([process.pid])
+    kill_all(doomed)
     return bool(doomed)

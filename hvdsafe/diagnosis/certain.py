@@ -13,8 +13,8 @@ from hvdsafe.diagnosis.verdict import Cause, Verdict, ranks_of
 from hvdsafe.record.layout import Doing, Phase
 from hvdsafe.text import name_ranks, ranks_do
 
-_ASKED_TO_END = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_INTERRUPTED_STATUSES = {status for number in _ASKED_TO_END for status in (-number, 128 + number)}
+ASKED_TO_END = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+_INTERRUPTED_STATUSES = {status for number in ASKED_TO_END for status in (-number, 128 + number)}
 # Troubles this soon after SIGTERM or Ctrl-C are its effects. Schedulers send SIGKILL after 30 to 120 s.
 AFTERMATH = 150.0
 # Ranks that are killed this close together were killed by one hand.

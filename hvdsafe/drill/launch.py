@@ -17,6 +17,7 @@ from typing import NamedTuple
 import psutil
 
 from hvdsafe.errors import UsageError
+from hvdsafe.processes import kill_all
 from hvdsafe.report import store
 from hvdsafe.report.build import Report
 
@@ -79,9 +80,7 @@ class Launch:
             self.process.terminate()  # lets the launcher reach the ranks on other hosts
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(3)
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        kill_all(self.processes())
         self.process.kill()
         self.process.wait(10)
         self._log.close()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from hvdsafe.processes import kill_all, with_descendants
 from hvdsafe.record.control import OWNER_VARIABLE, Descriptors
 
 _SYS_PIDFD_OPEN = 434
@@ -92,7 +93,7 @@ class RankProcess:
             self.send(signal.SIGCONT)
         if self._descriptors.exit_switch is None or not self.wait_for_death(_EXIT_WAIT):
             self.send(signal.SIGKILL)
-        _kill(family)
+        kill_all(family)
         self.kill_descendants()
         return self.wait_for_death(_EXIT_WAIT)
 
@@ -101,7 +102,7 @@ class RankProcess:
         for _ in range(5):  # one may have forked while we looked
             if not (found := self._descendants() - killed):
                 return
-            _kill(found)
+            kill_all(found)
             killed |= found
 
     def _descendants(self) -> set[psutil.Process]:
@@ -117,17 +118,7 @@ class RankProcess:
                 held = f"/proc/{pid}/fd/{self._descriptors.record}"
                 if os.readlink(held).startswith("/memfd:hvdsafe") and os.path.samestat(os.stat(held), record):
                     roots.add(pid)
-        family = set()
-        for pid in roots:
-            with contextlib.suppress(psutil.Error):
-                family |= {process := psutil.Process(pid), *process.children(recursive=True)}
-        return {process for process in family if process.pid not in (self.pid, os.getpid())}
-
-
-def _kill(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+        return {process for process in with_descendants(roots) if process.pid not in (self.pid, os.getpid())}
 
 
 def _count_oom_kills() -> int:

@@ -14,6 +14,7 @@ from typing import Any, Callable
 from hvdsafe import threads
 from hvdsafe.diagnosis import life
 from hvdsafe.diagnosis import state as failures
+from hvdsafe.diagnosis.certain import ASKED_TO_END
 from hvdsafe.diagnosis.evidence import Evidence
 from hvdsafe.diagnosis.state import NEVER, RankState
 from hvdsafe.monitor import stderr_tap
@@ -29,7 +30,6 @@ from hvdsafe.record.layout import Doing, Phase
 from hvdsafe.record.reader import Reader
 
 PROBE_SECONDS = 1.0
-_ASKED_TO_END = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _WAITS = (Doing.VOTE, Doing.COLLECTIVE, Doing.SHUTDOWN, Doing.GPU_SYNC)
 
 
@@ -90,7 +90,7 @@ class Witness:
 
     def _from_signals(self, now: float) -> dict[str, Any]:
         with contextlib.suppress(BlockingIOError):
-            if _ASKED_TO_END.intersection(os.read(self.descriptors.signals, 4096)):
+            if ASKED_TO_END.intersection(os.read(self.descriptors.signals, 4096)):
                 return {"signalled_at": now if self.state.signalled_at < now - 60 else self.state.signalled_at}
         return {}
 
