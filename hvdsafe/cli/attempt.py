@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import re
 import signal
@@ -34,7 +33,7 @@ class Attempt:
         self.was_interrupted = False
         self._began_on = time.time()
         self._named_reports: list[Path] = []
-        self._host_lost_at = math.inf
+        self._stranded: tuple[psutil.Process, float] | None = None  # the mpirun that lost a host, and when
         try:
             self._job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
         except OSError as error:
@@ -47,9 +46,10 @@ class Attempt:
         """The job's monitors limit this wait, except that mpirun waits for a lost host after its ranks have ended."""
         has_killed = False
         while self._job.poll() is None:
-            if time.monotonic() - self._host_lost_at > grace:
-                self._host_lost_at = math.inf
-                if has_killed := _kill_mpi_launchers(self._job.pid):
+            if self._stranded and time.monotonic() - self._stranded[1] > grace:
+                mpirun, self._stranded = self._stranded[0], None
+                if has_killed := mpirun.is_running():
+                    kill_all(with_descendants([mpirun.pid]))  # it ignores SIGTERM by now
                     say(f"killed mpirun, which still waited for the lost host {duration(grace)} after the report.")
             time.sleep(0.1)
         threads.finishes(self._copying, 3.0)
@@ -68,13 +68,14 @@ class Attempt:
         assert self._job.stderr is not None
         unfinished = b""
         while chunk := os.read(self._job.stderr.fileno(), 1 << 16):
-            write_all(2, chunk)
             lines, _, unfinished = (unfinished[-4096:] + chunk).rpartition(b"\n")
             self._named_reports += [
                 Path(os.fsdecode(path)).with_suffix(".json") for path in _REPORT_LINE.findall(lines)
             ]
-            if _LOST_HOST_LINE.search(lines):
-                self._host_lost_at = time.monotonic()
+            # Chosen now: by the end of the grace, a script around it may have started a healthy one.
+            if _LOST_HOST_LINE.search(lines) and (mpirun := _only_mpi_launcher(self._job.pid)):
+                self._stranded = mpirun, time.monotonic()
+            write_all(2, chunk)
 
     def _find_report(self) -> Report | None:
         with contextlib.suppress(OSError, FileError):
@@ -87,12 +88,12 @@ class Attempt:
         return None
 
 
-def _kill_mpi_launchers(pid: int) -> bool:
-    """They ignore SIGTERM by then. A script around them is left to go on."""
-    doomed: set[psutil.Process] = set()
+def _only_mpi_launcher(pid: int) -> psutil.Process | None:
+    """None if there are several, since the log does not say which of them has lost a host."""
+    parents = {}
     for process in with_descendants([pid]):
         with contextlib.suppress(psutil.Error):
             if process.name() in _MPI_LAUNCHERS:
-                doomed |= with_descendants([process.pid])
-    kill_all(doomed)
-    return bool(doomed)
+                parents[process] = process.parents()
+    outermost = [launcher for launcher, above in parents.items() if parents.keys().isdisjoint(above)]
+    return outermost[0] if len(outermost) == 1 else None

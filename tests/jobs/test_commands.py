@@ -1,6 +1,7 @@
 """The command line against real jobs: healthy, hung and dead."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -123,3 +124,25 @@ def test_retry_stops_when_interrupted(jobs):
         job.process.send_signal(2)
         outcome = job.finish(LIMIT)
     assert outcome.status not in (0, None) and outcome.log.count("ready") == 1 and outcome.survivors == []
+
+
+LOST_HOST = "echo 'hvdsafe: ending the job. Rank 1 is out of reach.' >&2"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{lost}; wait_for seen; {mpirun} sleep 1.5",
+        '{mpirun} sh -c "touch up; sleep 1.5" & wait_for up; {mpirun} sh -c "{lost}; sleep 1"; wait $!',
+    ],
+    ids=["later", "beside"],
+)
+def test_retry_spares_another_launch_of_the_same_script(jobs, script):
+    helper = 'wait_for() { until [ -e "$1" ]; do sleep 0.02; done; }; '
+    script = helper + script.format(lost=LOST_HOST, mpirun=shlex.join(local_launcher(1)))
+    retry = [sys.executable, "-m", "hvdsafe", "retry", "-n", "1", "--grace", "0.5s", "--", "sh", "-c", script]
+    with Launch(retry, jobs.reports, cwd=jobs.folder) as job:
+        wait_for_log(job, "out of reach")
+        (jobs.folder / "seen").touch()
+        outcome = job.finish(LIMIT)
+    assert (outcome.status, outcome.survivors) == (0, []) and "killed mpirun" not in outcome.log, outcome.log
