@@ -3,7 +3,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-slow test-mpich test-dumps test-stacks test-schedulers lint bench bench-unattended soak
+.PHONY: setup demo check test test-slow test-mpich test-torch test-dumps test-stacks test-schedulers lint bench bench-unattended soak
 
 setup: .venv/.ready
 
@@ -36,16 +36,25 @@ test: setup
 test-slow: setup
 	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py
 
-.venv-mpich/.ready: setup.cfg
+.venv-mpich/.ready: setup.cfg tools/requirements-torch.txt
 	@command -v micromamba >/dev/null || { echo "make test-mpich needs micromamba on PATH." >&2; exit 1; }
 	rm -rf .venv-mpich
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-mpich --channel conda-forge \
 		python=3.9 'horovod=0.28.1=cpu*' tensorflow-cpu=2.15 'pytorch=2.1.*=cpu*' mpich mpi4py pip
-	.venv-mpich/bin/pip install --quiet --editable . pytest hypothesis
+	.venv-mpich/bin/pip install --quiet --editable . hypothesis -r tools/requirements-torch.txt
 	@touch $@
 
 test-mpich: .venv-mpich/.ready
 	.venv-mpich/bin/python -m pytest -m "portable and not slow"
+
+.venv-torch/.ready: setup.cfg tools/requirements-torch.txt
+	$(or $(PYTHON),python3) -m venv .venv-torch
+	.venv-torch/bin/pip install --quiet --editable . torch==2.13.0 -r tools/requirements-torch.txt tensorboard wandb==0.28.0
+	@touch $@
+
+test-torch: .venv-torch/.ready .venv-mpich/.ready
+	.venv-torch/bin/python -m pytest tests/torchrun
+	.venv-mpich/bin/python -m pytest tests/torchrun
 
 .venv-cuda-gdb/.ready:
 	@command -v micromamba >/dev/null || { echo "make test-dumps needs micromamba on PATH." >&2; exit 1; }

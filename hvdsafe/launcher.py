@@ -1,4 +1,4 @@
-"""What the launcher's environment says about this process, before Horovod can."""
+"""What the launcher's environment says about this process, before the backend can."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from pathlib import Path
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 
-# Slurm is last: under mpirun inside an allocation, its variables describe the batch script.
+_PYTORCH_RANK_AND_SIZE = ("RANK", "WORLD_SIZE")
+# Slurm comes late: under mpirun inside an allocation, its variables describe the batch script. So may PyTorch's.
 _RANK_AND_SIZE = (
     ("HOROVOD_RANK", "HOROVOD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    _PYTORCH_RANK_AND_SIZE,
 )
 _MPI_LAUNCHERS = (b"mpirun", b"mpiexec", b"orterun", b"orted", b"prterun", b"prte", b"prted", b"hydra_pmi_proxy")
 _SCHEDULER_JOB = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID")
@@ -25,17 +27,38 @@ _GLOO_LAUNCH = ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT")
 # Before version 5 the namespace has only 16 bits that differ, and the second name is a random key of the launch.
 _OPEN_MPI_LAUNCH = ("PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports")
 _SCHEDULER_LAUNCH = ("PMIX_NAMESPACE", *_SCHEDULER_JOB, "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+_TORCHRUN_ID = "TORCHELASTIC_RUN_ID"
+_TORCHRUN_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
+_TORCHRUN_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", _TORCHRUN_ID, "TORCHELASTIC_RESTART_COUNT")
 
 # By this `hvdsafe retry` knows its own job's word in the log. Open MPI passes such names to other hosts unasked.
 RETRY_TOKEN_VARIABLE = "OMPI_MCA_hvdsafe_retry_token"
 
 
 def rank_and_size() -> tuple[int, int]:
-    for rank, size in _RANK_AND_SIZE:
+    # Where srun or mpirun starts torchrun, they count hosts.
+    for rank, size in (_PYTORCH_RANK_AND_SIZE,) if is_under_torchrun() else _RANK_AND_SIZE:
         with debug.ignoring(ValueError):
             if 0 <= int(os.environ.get(rank, -1)) < int(os.environ.get(size, 0)):
                 return int(os.environ[rank]), int(os.environ[size])
     return 0, 1
+
+
+def is_under_torchrun() -> bool:
+    return _TORCHRUN_ID in os.environ
+
+
+def is_torchruns_child() -> bool:
+    """With no script in between. torchrun itself lacks the variable that it gives to its workers."""
+    with debug.ignoring(OSError):
+        parents = Path(f"/proc/{os.getppid()}/environ").read_bytes()
+        return is_under_torchrun() and f"{_TORCHRUN_ID}=".encode() not in parents
+    return False
+
+
+def error_file() -> str | None:
+    """Where torchrun looks for the reason why this rank has failed."""
+    return os.environ.get(_TORCHRUN_ERROR_FILE) or None
 
 
 def uses_gloo() -> bool:
@@ -78,10 +101,17 @@ def _launch_identity() -> str:
     The variables of a scheduler around it differ between hosts: mpirun starts the ranks on its own host itself, and
     reaches the others through a Slurm step, or through ssh, which passes on nothing.
     """
+    if is_under_torchrun():
+        # These may be the same for each launch. On a single host, torchrun's temporary folder tells launches apart.
+        is_one_host = os.environ.get("GROUP_WORLD_SIZE") == "1"
+        own_folder = Path(error_file() or "").parent.parent if is_one_host else ""
+        return f"{_values_of(_TORCHRUN_LAUNCH)} {own_folder}"
     if "HOROVOD_GLOO_RENDEZVOUS_PORT" in os.environ:
         return _values_of(_GLOO_LAUNCH)
     if "OMPI_COMM_WORLD_RANK" in os.environ:
         return _values_of(_OPEN_MPI_LAUNCH)
+    if "SLURM_STEP_ID" not in os.environ and "PMI_RANK" not in os.environ:
+        return _values_of(("MASTER_ADDR", "MASTER_PORT", *_SCHEDULER_LAUNCH))
     return _hydra_address() or _values_of(_SCHEDULER_LAUNCH)
 
 

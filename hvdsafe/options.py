@@ -105,6 +105,11 @@ class Options:
     def shortest_limit(self) -> float:
         return min(self.timeout.seconds, self.warn_after, self.exit_timeout, self.startup_timeout)
 
+    @property
+    def count_period(self) -> float:
+        """How often a rank reads how many collectives its groups have begun."""
+        return max(0.05, min(self.shortest_limit / 20, 1.0))
+
 
 _PARSERS = {option.name: option.metadata["parse"] for option in fields(Options)}
 _MEANINGS = {

@@ -1,8 +1,11 @@
 import os
+import shutil
+import subprocess
 
 import pytest
 
 from tests.jobs.harness import Jobs
+from tests.jobs.hosts import Hosts
 from tests.jobs.surroundings import environment
 from tests.standins import build
 
@@ -39,3 +42,18 @@ def surroundings(tmp_path_factory):
 @pytest.fixture
 def jobs(tmp_path):
     return Jobs(tmp_path)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    if os.geteuid() != 0 or not all(map(shutil.which, ("ip", "nft", "unshare"))):
+        pytest.skip("needs root, iproute2 and nftables")
+    made = Hosts(tmp_path)
+    try:
+        try:
+            made.create()
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"cannot make network namespaces: {error.stderr}")
+        yield made
+    finally:
+        made.remove()

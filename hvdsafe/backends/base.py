@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import abc
+import functools
+from collections.abc import Iterable
 from typing import Any, Callable, List
 
+from hvdsafe import launcher
+from hvdsafe.frameworks import hooks
 from hvdsafe.gpu.probe import StreamWait
 from hvdsafe.options import Options
+from hvdsafe.record.writer import recorder
 from hvdsafe.votes.channel import World
 
 # Takes this rank's item, which JSON can hold, and returns those of all ranks in order.
@@ -17,6 +22,9 @@ Meet = Callable[[int, int, Exchange], None]
 
 class Backend(abc.ABC):
     name: str  # as given to init
+    shutdown_name = "shutdown"  # as a report calls it
+    # Whether another backend may take its place, because hvdsafe may have taken it up without being asked.
+    gives_way = False
     # Whether we have imported mpi4py, which then finalizes MPI at Python's exit and at no other time.
     has_imported_mpi4py = False
     # Waits for the framework's own work on a GPU, if there is a way to.
@@ -35,9 +43,18 @@ class Backend(abc.ABC):
     def start_again(self) -> None:  # noqa: B027 - most backends have nothing to do
         """`init` has been called while the backend is up."""
 
-    def adapt_to_frameworks(self, installs_hooks: bool) -> None:  # noqa: B027 - not every backend has a framework
+    def adapt_to_frameworks(self, options: Options) -> None:  # noqa: B027 - not every backend has a framework
         """Called after each `init`, since the program may have imported another framework meanwhile."""
 
     def is_echo(self, error: BaseException) -> bool:
         """Whether the error only says that another rank has gone."""
         return False
+
+
+def install_hooks(wanted: Iterable[hooks.Hook]) -> None:
+    """Tells the user, and the monitor, of those that do not fit."""
+    for hook in wanted:
+        loss = f"cannot fully follow {hook.name} in the installed version. {hook.loss}"
+        if hooks.install(hook, on_coarse_use=functools.partial(launcher.warn_once, loss)) is hooks.Fit.BLIND:
+            recorder.note_facts(is_blind=True)
+            launcher.warn_once(loss)

@@ -13,12 +13,12 @@ from types import MethodType
 from typing import Any, Callable
 
 from hvdsafe import launcher
-from hvdsafe.backends.base import Backend, Meet
+from hvdsafe.backends.base import Backend, Meet, install_hooks
 from hvdsafe.backends.gloo_store import GlooStore
 from hvdsafe.backends.horovod_world import HorovodWorld
 from hvdsafe.diagnosis import learning
 from hvdsafe.errors import UsageError
-from hvdsafe.frameworks import hooks, keras_3, tensorflow, torch
+from hvdsafe.frameworks import hooks, keras_3, late_hooks, tensorflow, torch
 from hvdsafe.options import Options
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
@@ -85,14 +85,17 @@ def init(comm: Any, process_sets: Any) -> None:
 
 
 def intercept_init(on_init: Callable[[Backend], None]) -> None:
-    """Makes every flavour's `hvd.init` hand a backend to `on_init`, which starts it."""
-    version()
-    basics = importlib.import_module("horovod.common.basics").HorovodBasics
+    """Makes every flavour's `hvd.init` hand a backend to `on_init`, which starts it. This imports nothing."""
+    late_hooks.when_defined("horovod.common.basics", "HorovodBasics", "init", functools.partial(_intercept, on_init))
+
+
+def _intercept(on_init: Callable[[Backend], None], basics: Any) -> None:
     original = basics.init
     if hooks.is_hooked(original):
         return
 
     def init(self: Any, comm: Any = None, *more: Any, **named: Any) -> None:
+        version()
         on_init(HorovodBackend(comm, lambda: original(self, comm, *more, **named)))
 
     basics.init = hooks.mark(init, original)
@@ -106,6 +109,7 @@ def intercept_init(on_init: Callable[[Backend], None]) -> None:
 
 class HorovodBackend(Backend):
     name = "horovod"
+    shutdown_name = "hvd.shutdown"
 
     def __init__(self, comm: Any, real_init: Callable[[], None]) -> None:
         self._comm, self._real_init, self._hvd = comm, real_init, find()
@@ -164,18 +168,14 @@ class HorovodBackend(Backend):
     def shut_down(self) -> None:
         self._hvd.shutdown()
 
-    def adapt_to_frameworks(self, installs_hooks: bool) -> None:
+    def adapt_to_frameworks(self, options: Options) -> None:
         has_tensorflow = "tensorflow" in loaded_frameworks()
         if has_tensorflow:
             with debug.ignoring(*hooks.MISFITS):
                 channel.refuse_votes_while(tensorflow.tracing_test())
-        if not installs_hooks:
+        if not options.enabled:
             return
-        for hook in hooks_to_install():
-            loss = f"cannot fully follow {hook.name} in the installed version. {hook.loss}"
-            if hooks.install(hook, on_coarse_use=functools.partial(launcher.warn_once, loss)) is hooks.Fit.BLIND:
-                recorder.note_facts(is_blind=True)
-                launcher.warn_once(loss)
+        install_hooks(hooks_to_install())
         for framework in loaded_frameworks():
             with debug.ignoring(*hooks.MISFITS):  # a slow rank is then named less often
                 _FRAMEWORKS[framework].time_work()

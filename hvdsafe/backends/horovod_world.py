@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, Callable
 
-from hvdsafe.votes.channel import FLAGS, Tally, Transport, World
+from hvdsafe.backends.allgather_transport import AllgatherTransport
+from hvdsafe.votes.channel import Transport, World
 
 
 class HorovodWorld(World):
@@ -20,7 +21,7 @@ class HorovodWorld(World):
 
     def open_transport(self, process_set: Any, in_background: bool) -> Transport:
         name = f"hvdsafe.vote.{process_set.process_set_id if process_set else 0}.{in_background:d}"
-        return _HorovodTransport(lambda numbers: self._exchange(name, process_set, numbers))
+        return AllgatherTransport(lambda numbers: self._exchange(name, process_set, numbers))
 
     def close(self) -> None:
         while self._allgathers:
@@ -34,22 +35,3 @@ class HorovodWorld(World):
             self._allgathers[name] = self._make_allgather(name, **among)
         lines = self._allgathers[name](json.dumps(item).encode() + b"\n")
         return [json.loads(line) for line in lines.splitlines()]
-
-
-class _HorovodTransport(Transport):
-    def __init__(self, allgather: Callable[[list[int]], list[list[int]]]) -> None:
-        self._allgather = allgather
-
-    def tally(self, name_hash: int, flags: int) -> Tally | None:
-        rows = self._allgather([name_hash, flags])
-        if any(row[0] != name_hash for row in rows):
-            return None
-        raised = [0] * FLAGS
-        for member, (_, flags_of_member) in enumerate(rows):
-            for flag in range(FLAGS):
-                if flags_of_member >> flag & 1:
-                    raised[flag] |= 1 << member
-        return tuple(raised)
-
-    def gather(self, number: int) -> list[int]:
-        return [row[0] for row in self._allgather([number, 0])]

@@ -14,11 +14,13 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
 from hvdsafe import __version__, launcher
 from hvdsafe.diagnosis.roles import Role
+from hvdsafe.frameworks import hooks
 from hvdsafe.jobdir import requests
 from hvdsafe.jobdir.requests import Kind
 from hvdsafe.jobdir.store import JobFolder
@@ -121,31 +123,67 @@ def horovod() -> None:
     _check_frameworks()
     if hvd.mpi_built() and not launcher.uses_gloo() and not _mpi_fits():
         return
+    _check_job("horovod", hvd.rank, hvd.size)
+
+
+def torch() -> None:
+    from hvdsafe.frameworks import torch_collectives
+
+    try:
+        import torch.distributed as dist
+    except ImportError as error:
+        tell("torch", PROBLEM, f"PyTorch cannot be imported ({error})", "Install it in this environment.")
+        return
+    if not dist.is_available() or not dist.is_gloo_available():
+        tell("torch", PROBLEM, "this PyTorch was built without Gloo", "Install a build with torch.distributed.")
+        return
+    tell("torch", OK, f"torch.distributed, built with GLOO{', NCCL' if dist.is_nccl_available() else ''}")
+    _check_versions(["torch"])
+    _check_hooks(torch_collectives.HOOKS)
+    rank, size = launcher.rank_and_size()
+    if size > 1 and "MASTER_ADDR" not in os.environ:
+        tell("link", NOTE, "not checked", "Set MASTER_ADDR and MASTER_PORT, or launch with torchrun.")
+        return
+    dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.HashStore() if size == 1 else None)
+    _check_job("torch", dist.get_rank, dist.get_world_size)
+
+
+def _check_job(backend: str, rank: Callable[[], int], size: Callable[[], int]) -> None:
+    import hvdsafe
+
     base = Path(Options(**resolve({})).dir)
     before = set(base.glob("*"))
-    hvdsafe.init(action="warn", warn_after="off")
+    hvdsafe.init(backend=backend, action="warn", warn_after="off")
     hvdsafe.barrier("doctor")
-    if hvd.rank() == 0:
-        _check_link(hvd.size(), base, before)
+    if rank() == 0:
+        _check_link(size(), base, before)
     hvdsafe.barrier("doctor")
 
 
 def _check_frameworks() -> None:
     from hvdsafe.backends import horovod as backend
-    from hvdsafe.frameworks import hooks, keras_3
+    from hvdsafe.frameworks import keras_3
 
     frameworks = backend.import_all_frameworks()
+    _check_versions(frameworks)
+    _check_hooks(backend.hooks_to_install())
+    if "tensorflow" in frameworks and keras_3.is_the_default():
+        tell("keras", NOTE, f"tf.keras is Keras 3; {keras_3.PROBLEM}", keras_3.REMEDY)
+
+
+def _check_versions(frameworks: list[str]) -> None:
     versions = [f"hvdsafe {__version__}", f"Python {platform.python_version()}"]
     versions += [f"{name} {sys.modules[name].__version__}" for name in frameworks]
     tell("versions", OK, ", ".join(versions))
-    fits = {hook: hooks.install(hook, on_coarse_use=lambda: None) for hook in backend.hooks_to_install()}
+
+
+def _check_hooks(wanted: Sequence[hooks.Hook]) -> None:
+    fits = {hook: hooks.install(hook, on_coarse_use=lambda: None) for hook in wanted}
     tell("covered", OK, ", ".join(hook.name for hook, fit in fits.items() if fit is hooks.Fit.FULL) or "nothing")
     for hook, fit in fits.items():
         if fit in (hooks.Fit.COARSE, hooks.Fit.BLIND):
             level = PROBLEM if fit is hooks.Fit.BLIND else NOTE
             tell("covered", level, f"cannot fully follow {hook.name} in this version", hook.loss)
-    if "tensorflow" in frameworks and keras_3.is_the_default():
-        tell("keras", NOTE, f"tf.keras is Keras 3; {keras_3.PROBLEM}", keras_3.REMEDY)
 
 
 def _mpi_fits() -> bool:
@@ -175,7 +213,7 @@ def _mpi_fits() -> bool:
 
 def _check_link(size: int, base: Path, before: set[Path]) -> None:
     if size == 1:
-        tell("link", NOTE, "not checked with one process", "Run `mpirun -np N hvdsafe doctor` across your hosts.")
+        tell("link", NOTE, "not checked with one process", "Run it across your hosts, under mpirun or torchrun.")
         return
     lost, deadline = None, time.monotonic() + 10
     while lost != [] and time.monotonic() < deadline:
@@ -194,13 +232,8 @@ def _check_link(size: int, base: Path, before: set[Path]) -> None:
         tell("link", OK, f"the monitors of all {size} ranks are in touch")
 
 
-CHECKS: dict[str, Callable[[], None]] = {
-    "folder": report_folder,
-    "ptrace": ptrace,
-    "cuda": cuda,
-    "nvml": nvml,
-    "horovod": horovod,
-}
+HOST_CHECKS = {"folder": report_folder, "ptrace": ptrace, "cuda": cuda, "nvml": nvml}
+_CHECKS = {**HOST_CHECKS, "horovod": horovod, "torch": torch}
 
 if __name__ == "__main__":
-    CHECKS[sys.argv[1]]()
+    _CHECKS[sys.argv[1]]()

@@ -12,17 +12,19 @@ import textwrap
 from collections.abc import Iterator
 
 from hvdsafe import launcher
-from hvdsafe.cli.checks import CHECKS, OK, PREFIX, PROBLEM
+from hvdsafe.cli.checks import HOST_CHECKS, OK, PREFIX, PROBLEM
+from hvdsafe.drill.launch import installed_backend
 from hvdsafe.errors import UsageError
 from hvdsafe.events import delivery, event
 from hvdsafe.options import Options, resolve
 from hvdsafe.util import debug
 from hvdsafe.util.text import printable
 
-_LIMITS = {"horovod": 120.0}
+_LIMITS = {"horovod": 120.0, "torch": 120.0}
 _LIMIT = 20.0
 _IF_IT_FAILS = {
     "horovod": "Check that all ranks started, and that MPI works between the hosts; try `mpirun ... hostname`.",
+    "torch": "Check that all ranks started, and that Gloo works between the hosts; set GLOO_SOCKET_IFNAME.",
     "folder": "The file system does not answer. Set HVDSAFE_DIR to another one.",
     "ptrace": "Set HVDSAFE_NATIVE_STACKS=false.",
 }
@@ -69,7 +71,10 @@ def main(given: argparse.Namespace) -> int:
     if given.notify:
         findings = list(send_test_event(options)) if rank == 0 else []
     else:
-        findings = [finding for name in CHECKS for finding in run_check(name, _LIMITS.get(name, _LIMIT))]
+        backend = given.backend or ("torch" if launcher.is_under_torchrun() else installed_backend())
+        findings = [
+            finding for name in (*HOST_CHECKS, backend) for finding in run_check(name, _LIMITS.get(name, _LIMIT))
+        ]
     if given.json:
         print(json.dumps({"rank": rank, "host": socket.gethostname(), "findings": findings}))
     else:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from hvdsafe.drill.faults import FAULTS
-from hvdsafe.drill.launch import Launch, Outcome, local_launcher
+from hvdsafe.drill.launch import Launch, Outcome, installed_backend, is_torchrun, local_launcher, local_torchrun
 from hvdsafe.errors import UsageError
 from hvdsafe.util import values
 from hvdsafe.util.text import printable
@@ -60,8 +60,16 @@ def main(given: argparse.Namespace) -> int:
     return int(not all(result["passed"] for result in results))
 
 
+def _launcher(launch: list[str], backend: str, ranks: int) -> list[str]:
+    if not launch:
+        return local_torchrun(ranks) if backend == "torch" else local_launcher(ranks)
+    takes_only_scripts = is_torchrun(launch) and {"--no_python", "--no-python"}.isdisjoint(launch)
+    return [*launch, "--no_python"] if takes_only_scripts else launch
+
+
 def _run(name: str, given: argparse.Namespace) -> Outcome:
-    launcher = given.launch or local_launcher(3 if name == "mismatch" else 2)
+    backend = given.backend or ("torch" if is_torchrun(given.launch) else installed_backend())
+    launcher = _launcher(given.launch, backend, 3 if name == "mismatch" else 2)
     with contextlib.ExitStack() as stack:
         try:
             if given.dir:
@@ -76,7 +84,7 @@ def _run(name: str, given: argparse.Namespace) -> Outcome:
                 "startup_timeout": 20 if name == "init_timeout" else 120,
             }
             options = [f"--option={key}={value}" for key, value in {**limits, "dir": Path(folder).resolve()}.items()]
-            options.append(f"--backend={given.backend}")
+            options.append(f"--backend={backend}")
             options += [f"--framework={given.framework}"] if given.framework else []
             # The environment would override the drill's limits.
             neutral = {f"HVDSAFE_{key.upper()}": "" for key in (*limits, "dir", "action", "enabled")}

@@ -17,6 +17,7 @@ from hvdsafe.util import values
 from hvdsafe.util.text import printable
 
 _JOB_HELP = "a job's name, a unique part of it, or its folder (default: the only running job)"
+_BACKEND_HELP = "default: torch under torchrun or without Horovod, and otherwise horovod"
 
 
 def _positive(text: str) -> int:
@@ -41,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     lists = {"run": help_lists.options(), "drill": help_lists.drills(), "retry": help_lists.causes()}
     parser = argparse.ArgumentParser(
         prog="hvdsafe",
-        description="A hang watchdog for Horovod.",
+        description="A hang watchdog for Horovod and torch.distributed.",
         epilog=lists["run"],
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -74,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--rank", type=int, help="show this rank in full")
     report.add_argument("--full", action="store_true", help="show all ranks in full")
     report.add_argument("--trace", metavar="FILE", nargs="?", const="trace.json", help="write a timeline for Perfetto")
-    doctor = add("doctor", "check this host, or under mpirun all hosts")
+    doctor = add("doctor", "check this host, or under a launcher all hosts")
+    doctor.add_argument("--backend", choices=["horovod", "torch"], help=_BACKEND_HELP)
     doctor.add_argument("--notify", action="store_true", help="only send a test event to notify and notify_command")
     drill = add("drill", "inject faults and check the verdicts", "[-h] [OPTIONS] [CAUSE...] [-- LAUNCH COMMAND]")
     drill.add_argument(
@@ -86,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     drill.add_argument(
         "--framework", choices=["tensorflow", "torch"], help="default: the first that Horovod was built for"
     )
-    drill.add_argument("--backend", choices=["horovod", "mpi"], default="horovod", help="mpi needs no Horovod")
+    drill.add_argument("--backend", choices=["horovod", "torch", "mpi"], help=_BACKEND_HELP)
     retry = add("retry", "start a job again after a hang or GPU fault", "[-h] [OPTIONS] -- COMMAND...", json=False)
     retry.add_argument(
         "-n", "--attempts", type=_positive, default=3, metavar="N", help="attempts without progress (default: 3)"

@@ -14,6 +14,8 @@ from hvdsafe.rank.endings import note_exit_status
 from hvdsafe.rank.lifecycle import protect_at_once
 from hvdsafe.util import debug
 
+_TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+
 
 def prepare(words: list[str]) -> Callable[[], object]:
     words = words[1:] if words[:1] == ["--"] else words
@@ -24,6 +26,8 @@ def prepare(words: list[str]) -> Callable[[], object]:
     target = sys.argv[0]
     if target.startswith("-"):
         raise UsageError(f"run takes no option '{target}'. Set options in the environment, as in HVDSAFE_TIMEOUT=10m.")
+    if os.path.basename(target) in _TORCH_LAUNCHERS:
+        raise UsageError(f"{target} starts the ranks, so it comes first, as in: torchrun ... -m hvdsafe run train.py")
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
         raise UsageError(f"There is no script '{target}'.{hint}")

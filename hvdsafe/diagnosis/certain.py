@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from hvdsafe.diagnosis.blame import blame_mismatch
+from hvdsafe.diagnosis.blame import blame_mismatch, raised_in_its_last_collective
 from hvdsafe.diagnosis.roles import Job, Role, how_far
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import ASKED_TO_END, NEVER, Doing, Failure, Phase, RankState
@@ -44,14 +44,14 @@ def vanished(state: RankState) -> bool:
     )
 
 
-def _trouble_at(state: RankState) -> float:
+def trouble_at(state: RankState) -> float:
     """When the rank first went wrong by itself; NEVER if it has not."""
     if state.trouble.failure in _FAILURE_CAUSES or state.trouble.failure is Failure.INTERRUPT:
         return state.trouble.failed_at
     return state.process.died_at if died_violently(state) and not state.failed else NEVER
 
 
-def _was_interrupted(state: RankState) -> bool:
+def was_interrupted(state: RankState) -> bool:
     return state.trouble.failure is Failure.INTERRUPT or (
         not state.failed and state.process.status in _INTERRUPTED_STATUSES
     )
@@ -79,15 +79,15 @@ def chose_its_end(state: RankState) -> bool:
 
 def interruption(job: Job) -> RankState | None:
     """The rank that shows that the job was told to end, if that came before every other trouble."""
-    events = [(_trouble_at(state), state) for state in job.states if _trouble_at(state) > NEVER]
+    events = [(trouble_at(state), state) for state in job.states if trouble_at(state) > NEVER]
     if not events:
         events = [(state.process.left_at, state) for state in job.states if state.process.left_at > NEVER]
     if not events:
         return None
-    at, first = min(events, key=lambda event: (event[0], _was_interrupted(event[1]), _signature(event[1])))
+    at, first = min(events, key=lambda event: (event[0], was_interrupted(event[1]), _signature(event[1])))
     if first.trouble.failure is Failure.REQUESTED:
         return None
-    if _was_interrupted(first) or any(_was_signalled_before(state, first, at) for state in job.states):
+    if was_interrupted(first) or any(_was_signalled_before(state, first, at) for state in job.states):
         return first
     if first.dead and first.work.collective and (first.process.status or 0) > 0 and job.having(Role.LOST):
         return first  # MPI exits when a peer's connection closes, and that peer's monitor knows why
@@ -103,12 +103,12 @@ def _maybe_killed(state: RankState) -> bool:
 
 
 def first_trouble(job: Job) -> Verdict | None:
-    troubled = [state for state in job.states if _trouble_at(state) > NEVER and not _was_interrupted(state)]
+    troubled = [state for state in job.states if trouble_at(state) > NEVER and not was_interrupted(state)]
     if not troubled:
         return None
-    at = min(map(_trouble_at, troubled))
+    at = min(map(trouble_at, troubled))
     # Ties are broken by what happened, never by rank number.
-    first = min((state for state in troubled if _trouble_at(state) == at), key=_signature)
+    first = min((state for state in troubled if trouble_at(state) == at), key=_signature)
     if first.trouble.failure in _FAILURE_CAUSES:
         alike = [state for state in troubled if _signature(state) == _signature(first)]
         status = 1 if first.trouble.failure is Failure.EXCEPTION else None
@@ -179,7 +179,8 @@ def early_exit(job: Job) -> Verdict | None:
     if not needing:
         return None
     # A peer that caught the error and left too did so later.
-    first_gone = [state for state in gone if _gone_at(state) - left_at <= TOGETHER or not state.pace.retrying]
+    first_gone = [state for state in gone if not raised_in_its_last_collective(state)]
+    first_gone = first_gone or [state for state in gone if _gone_at(state) - left_at <= TOGETHER]
     return blame_early_exit(first_gone, needing)._replace(final=True)
 
 
@@ -188,7 +189,9 @@ def _gone_at(state: RankState) -> float:
 
 
 def _needs(state: RankState, votes_of_gone: int, left_at: float, any_vanished: bool) -> bool:
-    if state.work.among or state.phase is Phase.INIT:
+    # Counts show that a rank waits, but it may be for a group that the ranks which have gone were not in.
+    is_known_by_counts = bool(state.groups.counts) and state.work.doing not in (Doing.COLLECTIVE, Doing.VOTE)
+    if state.work.among or state.phase is Phase.INIT or is_known_by_counts:
         return False
     if state.work.doing is Doing.VOTE:
         return state.pace.votes > votes_of_gone

@@ -34,7 +34,9 @@ def quiet_for(job: Job) -> float:
 
 def has_outlived_its_link(job: Job, lost: RankState, synced_at: float) -> bool:
     """Collectives went on after its monitor fell silent."""
-    return synced_at > lost.seen_at + job.limits.silence or (lost.seen_at == NEVER and synced_at > NEVER)
+    # A collective that is only queued seems to finish without the lost rank, but not for long.
+    margin = max(job.limits.silence, job.limits.timeout / 2 if lost.groups.is_queued else 0.0)
+    return synced_at > lost.seen_at + margin or (lost.seen_at == NEVER and synced_at > NEVER)
 
 
 def _is_excused(job: Job, lost: RankState) -> bool:
@@ -51,7 +53,7 @@ def gone_quiet(job: Job) -> Verdict | None:
         return None
     why = f"no progress and no sign of life for {duration(quiet)} ({reason})"
     if any(state.phase <= Phase.INIT for state in job.present):
-        return _blame_start(job, why)
+        return blame_start(job, why)
     synced_at = max(state.pace.synced_at for state in job.states)
     lost, has_own_suspect = job.having(Role.LOST), bool(job.having(Role.ON_ITS_OWN))
     excused = {state.rank for state in lost if _is_excused(job, state)}
@@ -112,7 +114,7 @@ def _is_leaving(state: RankState) -> bool:
     return state.finished or state.phase >= Phase.EXITING
 
 
-def _blame_start(job: Job, why: str) -> Verdict:
+def blame_start(job: Job, why: str) -> Verdict:
     absent = job.having(Role.LOST) + [state for state in job.present if state.phase is Phase.LOADING]
     absent = [state for state in job.present if state.stopped] or absent
     in_init = [state for state in job.present if state.phase is Phase.INIT]
@@ -142,11 +144,15 @@ def hard_deadline(job: Job) -> Verdict | None:
     if not candidates:
         members = unpack_ranks(first.work.among, len(job.states))
         candidates = [state for state in job.states if not members or state.rank in members]
+    return blame_for_deadline(job, candidates, why, waited=job.now - min(state.work.since for state in overdue))
+
+
+def blame_for_deadline(job: Job, candidates: Sequence[RankState], why: str, waited: float) -> Verdict:
+    """A rank that misses a deadline may be stuck, or may only be late."""
     verdict = blame(job, candidates, why)
     if verdict.cause is Cause.STUCK:
         blamed = set(verdict.culprits)
         culprits = [state for state in candidates if state.rank in blamed]
-        waited = job.now - min(state.work.since for state in overdue)
         recently = job.now - max(waited / 2, 1.0)
         idle = [state for state in culprits if _worked_at(state) < recently]
         if idle:

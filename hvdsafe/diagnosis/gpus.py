@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdsafe.diagnosis import stacks
+from hvdsafe.diagnosis.backend_timeout import was_aborted_for_waiting
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import NO_EVIDENCE, Context, ContextState, Evidence, StreamState
@@ -75,6 +76,8 @@ def most_troubled(contexts: Sequence[Context]) -> Context | None:
 class _Findings:
     def __init__(self, job: Job, evidence: Mapping[int, Evidence]) -> None:
         ranks = [state.rank for state in job.present if job.roles[state.rank] is not Role.FINISHED]
+        # One that its backend has killed for waiting may have been waiting for its own kernel.
+        ranks += [state.rank for state in job.states if was_aborted_for_waiting(state)]
         self.of = {rank: finding_of(evidence.get(rank, NO_EVIDENCE)) for rank in ranks}
         self.guilty, self.waiting, self.idle, self.not_known = (
             {rank for rank in ranks if self.of[rank].standing is standing} for standing in Standing
@@ -100,6 +103,8 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
     named = set(verdict.culprits) if is_singled_out else set()
     if named & found.idle and not named & found.uncleared and verdict.cause is not Cause.GPU_HANG:
         return verdict._replace(culprits=tuple(sorted(named & found.idle)))  # it is stuck outside its GPU
+    # Where collectives are only queued, a rank also falls behind by waiting for one that it has queued earlier.
+    named = {rank for rank in named if not job.states[rank].groups.is_queued or rank in found.silent}
     return _by_elimination(verdict, found, named) if found.uncleared else _blame_no_gpu(verdict, found)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
+from hvdsafe.diagnosis import counts
 from hvdsafe.model.state import Doing, Inspector, Limits, Phase, RankState
 from hvdsafe.util.text import unpack_ranks
 
@@ -33,6 +34,7 @@ class Job:
         self._owed = {rank: names for ranks, names in warning.stall for rank in unpack_ranks(ranks, len(states))}
         self._all_owed = {name for names in set(self._owed.values()) for name in names.split(", ")}
         self._someone_owes_nothing = any(self.owed(state) == "" for state in self.present if state.work.collective)
+        self.lags = counts.compare([state for state in states if not self.is_lost(state)])
         self.roles = {state.rank: self._role(state) for state in states}
 
     def having(self, *roles: Role) -> list[RankState]:
@@ -62,6 +64,9 @@ class Job:
             return Role.FINISHED
         if state.phase is Phase.INIT or state.pace.retrying:
             return Role.WAITING
+        by_counts = self._role_by_counts(state)
+        if by_counts is not None:
+            return by_counts
         if not state.work.collective or state.vitality.has_endless_input:
             return Role.ON_ITS_OWN
         if state.work.doing is not Doing.CALL:
@@ -73,6 +78,19 @@ class Job:
         if not owed or (not self._someone_owes_nothing and set(owed.split(", ")) < self._all_owed):
             return Role.WAITING
         return Role.ON_ITS_OWN
+
+    def _role_by_counts(self, state: RankState) -> Role | None:
+        """For waits that no hook sees, such as those in native code or for the GPU."""
+        lag, work = self.lags.get(state.rank), state.work
+        is_plain = work.doing in (Doing.COLLECTIVE, Doing.VOTE, Doing.INPUT) and not work.background
+        if lag is None or is_plain:
+            return None
+        if lag.is_ahead:
+            # Outside a step it may have left an asynchronous collective running, and now owe another.
+            return Role.UNDECIDED if lag.is_behind and not work.collective else Role.WAITING
+        if lag.is_behind:
+            return Role.ON_ITS_OWN
+        return Role.WAITING if work.collective and lag.has_joined_a_waiter else None
 
 
 def _current_warning(states: Sequence[RankState]) -> Inspector:

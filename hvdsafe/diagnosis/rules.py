@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from hvdsafe.diagnosis import busy, certain, deadlines
+from hvdsafe.diagnosis import backend_timeout, busy, certain, deadlines
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.model.verdict import Verdict
 
 
 def diagnose(job: Job) -> Verdict | None:
     """The verdict, or None while the job may be healthy."""
+    gave_up = backend_timeout.gave_up_waiting(job)
+    if gave_up:
+        return gave_up
     interrupted = certain.interruption(job)
     if interrupted:
         # A launcher answers a rank that vanished with SIGTERM for the rest, which is no interruption.

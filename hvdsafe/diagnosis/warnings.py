@@ -19,6 +19,7 @@ class Notice(enum.Enum):
     STARVED_GPU = enum.auto()
     SHARED_GPU = enum.auto()
     FAILED_SENSOR = enum.auto()
+    BACKEND_TIMEOUT = enum.auto()
 
 
 def awaited(job: Job) -> tuple[int, ...]:
@@ -79,6 +80,27 @@ def sensor_warnings(job: Job) -> dict[Notice, str]:
     }
 
 
+def backend_timeout_warnings(job: Job) -> dict[Notice, str]:
+    """Nearly every job's is shorter than busy_timeout, so that is said only once a rank is about to run into it."""
+    limit = min(state.groups.wait_limit for state in job.states)
+    waited = max((job.now - state.work.since for state in job.having(Role.WAITING)), default=0.0)
+    if limit < job.limits.timeout < float("inf"):
+        reason = f"hvdsafe's timeout is {duration(job.limits.timeout)}"
+    elif waited >= limit / 2 and _is_at_work(job, within=limit / 4):
+        reason = f"others have waited {duration(waited)} for {name_ranks(awaited(job))}, which hvdsafe would spare"
+    else:
+        return {}
+    return {
+        Notice.BACKEND_TIMEOUT: f"warning: the process group's own timeout of {duration(limit)} ends a job even while "
+        f"the rank that it waits for is working, and {reason}. Raise it with init_process_group(timeout=...)."
+    }
+
+
+def _is_at_work(job: Job, within: float) -> bool:
+    states = [job.states[rank] for rank in awaited(job)]
+    return any(state.active_at > job.now - within or job.spins(state) for state in states)
+
+
 def gpu_warnings(job: Job) -> dict[Notice, str]:
     found = {}
     starved = [state for state in job.states if state.device.gpu_advice]
@@ -94,6 +116,6 @@ def gpu_warnings(job: Job) -> dict[Notice, str]:
         if len(ranks) > 1:
             found[Notice.SHARED_GPU] = (
                 f"warning: {ranks_do(ranks, 'computes', 'compute')} on the same GPU ({gpu}) of {host} while another "
-                "is idle. Give each rank the GPU of its hvd.local_rank()."
+                "is idle. Give each rank the GPU of its local rank."
             )
     return found

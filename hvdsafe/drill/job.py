@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import importlib
 import time
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Callable
 
 import hvdsafe
 from hvdsafe import launcher
-from hvdsafe.backends import horovod
 from hvdsafe.drill.faults import FAULTS, PAUSES
+from hvdsafe.drill.trainers import TRAINERS
 
 STEPS = 8
-
-
-def training_step(hvd: Any) -> Callable[[], object]:
-    framework = importlib.import_module(hvd.__name__.split(".")[1])
-    if framework.__name__ == "torch" or framework.executing_eagerly():
-        return lambda: hvd.allreduce(framework.ones(4))
-    # TensorFlow 1. It is fed, because the allreduce of a constant can be folded away.
-    gradients = framework.compat.v1.placeholder(framework.float32)
-    average, session = hvd.allreduce(gradients), framework.compat.v1.Session()
-    return lambda: session.run(average, {gradients: 1.0})
 
 
 def main() -> None:
@@ -34,8 +22,8 @@ def main() -> None:
     parser.add_argument("--step", type=int, default=3, choices=range(1, STEPS))
     parser.add_argument("--pause", type=float, default=6.0, help="seconds that a healthy pause lasts")
     parser.add_argument("--framework", choices=["tensorflow", "torch"])
-    parser.add_argument("--backend", choices=["horovod", "mpi"], default="horovod")
-    parser.add_argument("--plain", action="store_true", help="use hvd.init(), for comparison")
+    parser.add_argument("--backend", choices=list(TRAINERS), default="horovod")
+    parser.add_argument("--plain", action="store_true", help="run without hvdsafe, for comparison")
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
     given = parser.parse_args()
 
@@ -53,15 +41,9 @@ def main() -> None:
             fail_at("input", step)
             yield step
 
-    hvd = None
-    if given.backend == "horovod":
-        hvd = importlib.import_module(f"horovod.{given.framework}") if given.framework else horovod.find()
+    trainer = TRAINERS[given.backend](given.framework)
     fail_at("start", given.step)
-    if hvd is not None and given.plain:
-        hvd.init()
-    else:
-        hvdsafe.init(backend=given.backend, **dict(option.split("=", 1) for option in given.option))
-    train = functools.partial(hvdsafe.barrier, "gradients") if hvd is None else training_step(hvd)
+    train = trainer.start(None if given.plain else dict(option.split("=", 1) for option in given.option))
     needs_iterate = fault is not None and fault.place == "input" and not given.plain
     for step in hvdsafe.iterate(batches()) if needs_iterate else batches():
         fail_at("step", step)

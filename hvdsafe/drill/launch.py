@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import secrets
 import shutil
@@ -46,6 +47,21 @@ def local_launcher(ranks: int) -> list[str]:
     if horovodrun:
         return [horovodrun, "--gloo", "-np", str(ranks)]
     raise UsageError("Neither mpirun nor horovodrun was found. Put one on PATH, or give a launch command after --.")
+
+
+def local_torchrun(ranks: int) -> list[str]:
+    """Like the other launchers, it takes a whole command. Old versions look at their workers only every 5 s."""
+    settings = ["--standalone", f"--nproc_per_node={ranks}", "--monitor_interval=0.1", "--no_python"]
+    return [sys.executable, "-m", "torch.distributed.run", *settings]
+
+
+def is_torchrun(command: Sequence[str]) -> bool:
+    return any(os.path.basename(word) in ("torchrun", "torch.distributed.run") for word in command)
+
+
+def installed_backend() -> str:
+    has_only_torch = importlib.util.find_spec("torch") and not importlib.util.find_spec("horovod")
+    return "torch" if has_only_torch else "horovod"
 
 
 class Outcome(NamedTuple):

@@ -119,7 +119,7 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
         except BaseException as error:
             if activity is not None:
                 slot.fail(outer)
-                _note_error(error)
+                note_error(error)
             hide_frame(error)
             raise
         if side_work is not None:
@@ -132,7 +132,7 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
     return mark(hook, original)
 
 
-def _note_error(error: BaseException) -> None:
+def note_error(error: BaseException) -> None:
     is_end_of_data = isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
     if isinstance(error, Exception) and not is_end_of_data:
         with debug.ignoring(Exception):  # the program must get its own error
@@ -140,7 +140,7 @@ def _note_error(error: BaseException) -> None:
 
 
 def time_calls(owner: object, name: str, begin: Callable[[tuple[Any, ...]], Callable[[], None]]) -> None:
-    """For calls that only the stopwatch needs. `begin` gets the positional arguments, and gives what to call after."""
+    """For calls that are no activity of their own. `begin` gets their arguments, and gives what to call after."""
     original = getattr(owner, name)
 
     def hook(*arguments: Any, **keywords: Any) -> Any:

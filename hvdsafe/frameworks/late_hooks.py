@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.abc
 import sys
 from collections.abc import Iterable
@@ -23,22 +24,20 @@ class Place(NamedTuple):
 class _Installer(importlib.abc.MetaPathFinder):
     """An import finder that finds nothing. Each import is its chance to hook what the imports before have defined."""
 
-    def __init__(self, places: Iterable[Place]) -> None:
-        self._pending = set(places)
+    def __init__(self) -> None:
+        self.pending: dict[Callable[[Any], None], tuple[str, str, str]] = {}
 
     def find_spec(self, *_: object, **__: object) -> None:
-        with debug.ignoring(*hooks.MISFITS):
-            self._install()
-
-    def _install(self) -> None:
-        for place in list(self._pending):
+        for action, (module_name, owner_name, name) in list(self.pending.items()):
             # Not getattr, which makes a lazy module import.
-            module = sys.modules.get(place.module)
-            owner = getattr(module, "__dict__", {}).get(place.owner) if place.owner else module
-            original = getattr(owner, "__dict__", {}).get(place.function)
-            if original is not None:
-                self._pending.discard(place)
-                setattr(owner, place.function, _telling(original, place))
+            module = sys.modules.get(module_name)
+            owner = getattr(module, "__dict__", {}).get(owner_name) if owner_name else module
+            if getattr(owner, "__dict__", {}).get(name) is not None and self.pending.pop(action, None):
+                with debug.ignoring(*hooks.MISFITS):
+                    action(owner)
+
+
+_installer = _Installer()
 
 
 def _telling(original: Callable[..., Any], place: Place) -> Callable[..., Any]:
@@ -62,7 +61,18 @@ def _tell(listener: Callable[..., None] | None, arguments: tuple[Any, ...], keyw
             listener(*arguments, **keywords)
 
 
+def _hook(place: Place, owner: Any) -> None:
+    setattr(owner, place.function, _telling(vars(owner)[place.function], place))
+
+
 def install(places: Iterable[Place]) -> None:
-    installer = _Installer(places)
-    installer.find_spec()
-    sys.meta_path.insert(0, installer)
+    for place in places:
+        when_defined(place.module, place.owner, place.function, functools.partial(_hook, place))
+
+
+def when_defined(module: str, owner: str, name: str, action: Callable[[Any], None]) -> None:
+    """Calls `action` once with the class `owner`, or with the module, as soon as that has `name`."""
+    _installer.pending[action] = (module, owner, name)
+    if _installer not in sys.meta_path:
+        sys.meta_path.insert(0, _installer)
+    _installer.find_spec()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import weakref
 from typing import Any
 
@@ -11,6 +12,7 @@ from hvdsafe.frameworks.late_hooks import Place
 from hvdsafe.record import layout
 from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
+from hvdsafe.util import debug
 
 _KERAS = ("tensorflow.python.keras.callbacks", "keras.callbacks", "keras.src.callbacks", "tf_keras.src.callbacks")
 _optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -67,6 +69,24 @@ def _torch_step_done(optimizer: Any, *_: Any, **__: Any) -> None:
     _note(Stage.OPTIMIZER, count)
 
 
+def _any_torch_step_done(optimizer: Any, *_: Any) -> None:
+    if recorder.header[layout.STAGE] in (Stage.UNKNOWN, Stage.OPTIMIZER):  # or else a toolkit counts
+        with debug.ignoring(Exception):  # PyTorch would raise it from the program's step
+            _torch_step_done(optimizer)
+
+
+def _returnn_torch_trains(engine: Any) -> None:
+    _note(Stage.TRAINING, 0, engine.epoch or 0)
+
+
+def _returnn_torch_evaluates(engine: Any, **_: Any) -> None:
+    _note(Stage.EVALUATION, 0, engine.epoch or 0)
+
+
+def _returnn_torch_step_done(report_prefix: str, step: int, *_: Any, **__: Any) -> None:
+    _note(Stage(recorder.header[layout.STAGE]), step + 1)
+
+
 def _count_in_state(optimizer: Any) -> int:
     """Adam and its kin bring their count back from a checkpoint. Reading one on the GPU would wait for that."""
     state: dict[str, Any] = next(iter(optimizer.state.values()), {})
@@ -94,7 +114,16 @@ def follow() -> None:
             *(place for module in _KERAS for place in _keras_places(module)),
             Place("returnn.tf.engine", "Runner", "run", before=_returnn_run, after=_leave_steps),
             Place("returnn.tf.engine", "Runner", "_print_process", after=_returnn_step_done),
+            Place("returnn.torch.engine", "Engine", "train_epoch", before=_returnn_torch_trains, after=_leave_steps),
+            Place("returnn.torch.engine", "Engine", "eval_model", before=_returnn_torch_evaluates, after=_leave_steps),
+            Place("returnn.torch.engine", "", "_print_process", after=_returnn_torch_step_done),
             Place("horovod.torch.optimizer", "_DistributedOptimizer", "step", after=_torch_step_done),
             *tf_step_count.PLACES,
         ]
     )
+
+
+@functools.lru_cache(maxsize=None)
+def follow_torch_optimizers() -> None:
+    """For a program without Horovod's optimizer."""
+    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_any_torch_step_done)

@@ -1,4 +1,4 @@
-"""PyTorch: the hooks, and bytes over Horovod's allgather."""
+"""PyTorch: the hooks for its loaders and for Horovod's ops, and bytes over Horovod's allgather."""
 
 from __future__ import annotations
 
@@ -80,20 +80,17 @@ def time_work() -> None:
     hooks.time_calls(autograd, "backward", lambda _: functools.partial(end, time.monotonic_ns()))
 
 
-HOOKS = (
-    hooks.Hook(
-        "Horovod's PyTorch ops",
-        _hook_collectives,
-        "So timeout is off until the program has called hvdsafe.step() twice, and reports tell less well who only "
-        "waits. Crashes, stopped ranks and the deadlines of barriers and sections still end the job.",
-    ),
-    hooks.Hook(
-        "DataLoader",
-        _hook_loaders,
-        "A rank that waits for one is reported as stuck, and not as input_stall.",
-        _hook_loaders_coarsely,
-    ),
+LOADER_HOOK = hooks.Hook(
+    "DataLoader",
+    _hook_loaders,
+    "A rank that waits for one is reported as stuck, and not as input_stall.",
+    _hook_loaders_coarsely,
 )
+LOSS_OF_COLLECTIVES = (
+    "So timeout is off until the program has called hvdsafe.step() twice, and reports tell less well who only "
+    "waits. Crashes, stopped ranks and the deadlines of barriers and sections still end the job."
+)
+HOOKS = (hooks.Hook("Horovod's PyTorch ops", _hook_collectives, LOSS_OF_COLLECTIVES), LOADER_HOOK)
 FIRST_OP_FIXES_DEVICES = False
 wait_for_compute_stream = probe.wait_for_default_stream
 

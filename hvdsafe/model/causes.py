@@ -138,7 +138,7 @@ TRAITS = {
     ),
     Cause.INIT_TIMEOUT: Traits(
         "did not get through init",
-        advice="look at what runs before init there; `mpirun ... hvdsafe doctor` checks MPI and the network",
+        advice="look at what runs before init there; `hvdsafe doctor` under your launcher checks the network",
         without_culprit="The job did not get through init.",
         is_curable=True,
     ),

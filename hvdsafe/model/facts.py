@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Optional, Tuple
 
 from hvdsafe.model.evidence import PythonFrame
-from hvdsafe.model.state import Failure, Phase
+from hvdsafe.model.state import Failure, Groups, Phase
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Facts:
     rescue_seconds: float = 0.0  # 0 without a function
     is_blind: bool = False  # a hook that sees collectives does not fit
     stall_period: float = 60.0  # of Horovod's stall inspector
+    groups: Groups = Groups()
 
     @property
     def service_threads(self) -> tuple[int, ...]:

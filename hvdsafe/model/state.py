@@ -24,8 +24,8 @@ class Phase(enum.IntEnum):
 
 class Doing(str, enum.Enum):
     PYTHON = "python"  # outside every call that hvdsafe knows
-    CALL = "call"  # Session.run or a tf.function
-    COLLECTIVE = "collective"  # an eager Horovod op
+    CALL = "call"  # Session.run, a tf.function or a backward pass
+    COLLECTIVE = "collective"  # an eager op of the backend's
     VOTE = "vote"  # a barrier or vote of hvdsafe's
     INPUT = "input"
     GPU_SYNC = "gpu_sync"
@@ -187,6 +187,22 @@ class Inspector(NamedTuple):
     stall_at: float = NEVER
 
 
+class Count(NamedTuple):
+    """All members of a group begin its collectives in the same order, so these numbers tell who is behind."""
+
+    group: str
+    begun: int
+    is_awaited: bool = False  # the rank waits in a call to this group
+
+
+class Groups(NamedTuple):
+    """The rank's process groups, where the backend has such."""
+
+    counts: Tuple[Count, ...] = ()  # only while they stand still, since ranks are looked at at different moments
+    is_queued: bool = False  # collectives are queued on the GPU, and the program goes on before they have finished
+    wait_limit: float = math.inf  # after this long, the backend itself gives up on a collective
+
+
 class Device(NamedTuple):
     gpu: str = ""
     gpu_use: Optional[int] = None
@@ -209,6 +225,7 @@ class RankState(NamedTuple):
     inspector: Inspector = Inspector()
     device: Device = Device()
     vitality: Vitality = Vitality()
+    groups: Groups = Groups()
 
     @property
     def active_at(self) -> float:

@@ -37,7 +37,7 @@ from hvdsafe.model.messages import (
     WrapUp,
 )
 from hvdsafe.model.state import NEVER, Doing, Failure, RankState
-from hvdsafe.monitor import ender
+from hvdsafe.monitor import ender, error_file
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.clock import AwakeClock
 from hvdsafe.monitor.collect import collectors
@@ -270,7 +270,7 @@ class Monitor:
         elif isinstance(question, WrapUp):
             self._was_reported = True
             self._stay.extend(self._clock() + question.seconds + self._assignment.options.notify_timeout)
-            self._answer_later(question_id, partial(ender.wrap_up, self._watcher, self._control, question))
+            self._answer_later(question_id, partial(self._wrap_up, question))
         elif isinstance(question, Release):
             self._stay.is_released = state.dead
         elif isinstance(question, End) and not self._is_ending:
@@ -278,6 +278,10 @@ class Monitor:
             self._stay.let_stand_in_go()
             node.post(self._leader.stand_down)  # not from here, which may be inside the leader's own step
             threads.start("end", partial(self._end, question, self._look(publish=False)))
+
+    def _wrap_up(self, order: WrapUp) -> None:
+        threads.run_within("files", 1.0, partial(error_file.write, order, self._watcher.state))
+        ender.wrap_up(self._watcher, self._control, order)
 
     def _subject(self) -> collectors.Subject:
         return collectors.Subject(self._watcher, self._stacks, self._dumps, self._control, self._assignment.options)

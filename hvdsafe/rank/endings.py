@@ -120,10 +120,19 @@ class Endings:
     def _on_main_done(self) -> None:
         if os.getpid() == self._pid:
             self._note(getattr(sys, "last_value", None))  # in case the program has replaced our excepthook
+            self._note_caught_echo()
             recorder.note_facts(phase=Phase.EXITING)
             if recorder.facts.failure not in (Failure.NONE, Failure.INTERRUPT):
                 self._listener.await_verdict()
         self._join_threads()
+
+    def _note_caught_echo(self) -> None:
+        """A rank that catches the error of another's going, and then exits with a failure, is not the one to blame."""
+        text = recorder.error_since_last_step()
+        is_failing = recorder.facts.status and recorder.facts.failure is Failure.NONE
+        if is_failing and self._listener.is_echo(RuntimeError(text)):
+            recorder.note_facts(failure=Failure.ECHO, failure_text=text)
+            self._listener.alert()
 
     def _on_handlers_done(self) -> None:
         if os.getpid() == self._pid and recorder.facts.phase is Phase.EXITING:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import os
+import sys
 import textwrap
 from typing import Any, NoReturn
 
 from hvdsafe import launcher
 from hvdsafe import options as option_table
-from hvdsafe.backends import horovod
+from hvdsafe.backends import horovod, torch_distributed
 from hvdsafe.backends.mpi import MpiBackend
 from hvdsafe.errors import OptionError, UsageError
+from hvdsafe.frameworks import late_hooks
 from hvdsafe.rank import resumption
 from hvdsafe.rank.session import session
 from hvdsafe.util import values
 from hvdsafe.util.spawn import OWNER_VARIABLE
+
+_is_run_by_command = False
 
 
 def init(
@@ -25,14 +31,15 @@ def init(
     Args:
         comm: As for `hvd.init`: an mpi4py communicator or a list of ranks.
         process_sets: As for `hvd.init`.
-        backend: "horovod", or "mpi" for an mpi4py program without Horovod. By default the last one, or "horovod".
+        backend: "horovod", "torch" for torch.distributed, or "mpi" for an mpi4py program. By default it is the last
+            one, or "torch" after `init_process_group`, or else "horovod".
         config: A mapping or a RETURNN Config with `hvdsafe_*` entries.
         options: Those below, shown with their defaults. Variables such as HVDSAFE_TIMEOUT override them.
 
     Options:
     """
     try:
-        start = _BACKENDS[values.choice(backend or session.backend_name or "horovod", tuple(_BACKENDS))]
+        start = _BACKENDS[values.choice(backend or _likely_backend(), tuple(_BACKENDS))]
     except ValueError as error:
         raise OptionError(f"Bad value {backend!r} for backend: {error}") from None
     start(comm, process_sets, config, options)
@@ -41,7 +48,16 @@ def init(
 init.__doc__ = (init.__doc__ or "").rstrip() + "\n" + textwrap.indent(option_table.overview(), " " * 8)
 
 
+def _likely_backend() -> str:
+    if session.backend_name not in (None, "torch"):
+        return str(session.backend_name)
+    # Some libraries import Horovod wherever it is installed, and some Horovod programs also have a process group.
+    is_for_torch = torch_distributed.is_initialized() and not horovod.loaded_frameworks()
+    return "torch" if is_for_torch or launcher.is_under_torchrun() else "horovod"
+
+
 def _init_horovod(comm: Any, process_sets: Any, config: object, options: dict[str, object]) -> None:
+    horovod.version()
     protect(config=config, **options)
     horovod.init(comm, process_sets)
 
@@ -54,13 +70,58 @@ def _init_mpi(comm: Any, process_sets: Any, config: object, options: dict[str, o
     session.start(MpiBackend(comm))
 
 
-_BACKENDS = {"horovod": _init_horovod, "mpi": _init_mpi}
+def _init_torch(comm: Any, process_sets: Any, config: object, options: dict[str, object]) -> None:
+    if comm is not None or process_sets:
+        raise UsageError("With torch.distributed, init takes no comm or process_sets. It protects all ranks.")
+    if not torch_distributed.is_initialized():
+        raise UsageError(
+            "Call hvdsafe.init() after torch.distributed.init_process_group(), or hvdsafe.protect() before it. "
+            'For a Horovod program, pass backend="horovod".'
+        )
+    if not torch_distributed.has_store():
+        raise UsageError(f'{torch_distributed.NO_STORE} Or pass backend="mpi" here.')
+    protect(config=config, **options)
+    session.start(torch_distributed.TorchBackend())
+
+
+_BACKENDS = {"horovod": _init_horovod, "mpi": _init_mpi, "torch": _init_torch}
+
+
+def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
+    """Returns whether it has started the backend."""
+    if session.is_up and session.backend_name != backend.name:
+        return False
+    problem = backend.problem(is_launched_alone=_is_run_by_command and launcher.rank_and_size()[1] == 1)
+    if problem:
+        _step_aside(problem)
+        return False
+    session.start(backend)
+    return True
+
+
+def _on_spawn(*_: Any, **__: Any) -> None:
+    if session.backend_name is None:
+        _step_aside("It starts its workers itself, with torch.multiprocessing. Call hvdsafe.init() in each worker.")
+
+
+def _step_aside(problem: str) -> None:
+    """A process that never gets through init would be ended for that."""
+    if session.is_supervised():
+        launcher.warn_once(f"this process is not protected. {problem}")
+        session.stop_protection()
+
+
+@functools.lru_cache(maxsize=None)
+def _intercept_backends() -> None:
+    horovod.intercept_init(session.start)
+    torch_distributed.intercept_init(_on_init_process_group)
+    late_hooks.install([late_hooks.Place("torch.multiprocessing.spawn", "ProcessContext", "__init__", _on_spawn)])
 
 
 def protect(*, config: object = None, **options: object) -> None:
-    """Protects this process from now on, and makes a later `hvd.init()` do what `hvdsafe.init()` does.
+    """Protects this process from now on, and makes a later `hvd.init()` or `init_process_group()` call `init`.
 
-    In a RETURNN config, this one call is enough: its `hvdsafe_*` entries are read when RETURNN calls `hvd.init()`.
+    In a RETURNN config, this one call is enough: its `hvdsafe_*` entries are read when RETURNN makes that call.
     """
     is_enabled = session.check_options(config, options).enabled
     if is_enabled and launcher.is_elastic():
@@ -68,8 +129,10 @@ def protect(*, config: object = None, **options: object) -> None:
             "hvdsafe does not support elastic Horovod, where a failed rank is replaced and the job goes on. "
             "Launch with a fixed number of ranks, or set HVDSAFE_ENABLED=false."
         )
+    if not any(name in sys.modules or importlib.util.find_spec(name) for name in ("horovod", "torch")):
+        raise UsageError("Horovod cannot be imported, and neither can PyTorch. Install one in this environment.")
     resumption.follow_under_retry(is_enabled)
-    horovod.intercept_init(session.start)
+    _intercept_backends()
     session.take_options(config, options)
     # A config is also read by loader processes and by tools that never call hvd.init(). Those may idle for hours.
     if launcher.rank_and_size()[1] > 1 and OWNER_VARIABLE not in os.environ:
@@ -78,6 +141,8 @@ def protect(*, config: object = None, **options: object) -> None:
 
 def protect_at_once() -> bool:
     """For `hvdsafe run`, which knows that this process is the rank. Returns whether it is protected."""
+    global _is_run_by_command
+    _is_run_by_command = True
     if launcher.is_elastic():
         if session.check_options(None, {}).enabled:
             launcher.warn_once("elastic Horovod is not supported, so this job runs unprotected.")
@@ -88,7 +153,7 @@ def protect_at_once() -> bool:
 
 
 def shutdown() -> None:
-    """`hvd.shutdown()` under the monitor's limits. It also runs at exit, and does nothing if the backend is not up."""
+    """`hvd.shutdown()` under the monitor's limits. MPI and process groups stay up. It also runs at exit."""
     session.shut_down()
 
 

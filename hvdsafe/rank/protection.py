@@ -49,7 +49,10 @@ from hvdsafe.util.text import say, shorten
 
 _RESTARTS = 3
 _SILENT_SECONDS = 10  # a monitor that has not ticked for this long is stopped or wedged
-_LISTED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "JOB_ID", "HOROVOD_CONTROLLER", "HVDSAFE_ATTEMPT")
+_LISTED_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "JOB_ID", "HOROVOD_CONTROLLER", "HVDSAFE_ATTEMPT",
+    "TORCHELASTIC_RESTART_COUNT",
+)  # fmt: skip
 
 
 class Protection:

@@ -12,7 +12,7 @@ from hvdsafe import launcher
 from hvdsafe.frameworks import checkpoints
 from hvdsafe.model import saves
 from hvdsafe.record import layout
-from hvdsafe.record.reader import Reader
+from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
 
@@ -109,10 +109,11 @@ class _Witness(checkpoints.Listener):
         counted = recorder.header[layout.STEPS] or self._optimizer_steps
         if counted:
             return counted
-        memory: Any = recorder.header.obj
+        if recorder.header[layout.STAGE] == Stage.OPTIMIZER:
+            return recorder.header[layout.OWN_STEPS_SEEN]
         is_alone = launcher.rank_and_size()[1] == 1  # then a compiled step has no reduction
         counters = (layout.REDUCTIONS, layout.LOCAL_CALLS) if is_alone else (layout.REDUCTIONS,)
-        return sum(slot.words[counter] for slot in Reader(memory).read().slots for counter in counters)
+        return sum(map(recorder.total, counters))
 
     def _tell(self, *words: str) -> None:
         line = f"hvdsafe retry {self._token} {' '.join(words)}\n"

@@ -37,7 +37,6 @@ from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
 from hvdsafe.votes.channel import Channel
 
-_SHUTDOWN = Activity(Doing.SHUTDOWN, "hvd.shutdown")
 _VERDICT_WAIT = 20.0  # beyond callback_timeout; the monitor normally ends the process long before
 
 
@@ -86,7 +85,7 @@ class Session(endings.Listener):
         given = resolve(self._arguments, returnn.find_config() if self._config is None else self._config)
         if self._has_shut_down:
             self._has_shut_down, self._settled = False, {}
-            self._stop_protection()
+            self.stop_protection()
         self._settled = {
             name: value for name, value in self._settled.items() if given.get(name) == self._given.get(name)
         }
@@ -99,7 +98,7 @@ class Session(endings.Listener):
         before, self.options = self.options, _options_from({**self._given, **self._settled})
         debug.configure(self.options.debug, f"rank {launcher.rank_and_size()[0]}")
         if not self.options.enabled:
-            self._stop_protection()
+            self.stop_protection()
         elif self._protection is not None and self.options != before:
             self._protection.configure(self.options, self._arm_gpu_dump())
 
@@ -136,7 +135,7 @@ class Session(endings.Listener):
     def _compute_stream(self) -> StreamWait | None:
         return None if self._backend is None else self._backend.compute_stream
 
-    def _stop_protection(self) -> None:
+    def stop_protection(self) -> None:
         protection, self._protection = self._protection, None
         if protection is not None:
             protection.close()
@@ -145,6 +144,8 @@ class Session(endings.Listener):
     # The backend.
 
     def start(self, backend: Backend) -> None:
+        if self._backend is not None and self._backend.gives_way and type(backend) is not type(self._backend):
+            self.shut_down()
         self.protect()
         self._stop_signal.listen(self.options.stop_signal)
         if self._backend is not None and self.is_up:
@@ -153,7 +154,7 @@ class Session(endings.Listener):
             backend.start_again()
         else:
             self._start_backend(backend)
-        backend.adapt_to_frameworks(installs_hooks=self.options.enabled)
+        backend.adapt_to_frameworks(self.options)
         if self._protection is not None and not faulthandler.is_enabled():
             faulthandler.enable(2)  # after MPI, whose own crash handlers then still run
         recorder.note_facts(phase=Phase.RUNNING)
@@ -211,7 +212,7 @@ class Session(endings.Listener):
         if self._protection is not None or self._backend.has_imported_mpi4py:
             endings.finalize_mpi_before_hard_exit(self)
         slot = recorder.thread.slot
-        outer = slot.enter(_SHUTDOWN)
+        outer = slot.enter(Activity(Doing.SHUTDOWN, self._backend.shutdown_name))
         self.alert()
         try:
             real_shutdown()

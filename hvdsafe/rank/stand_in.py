@@ -1,6 +1,6 @@
-"""Under `hvdsafe run`, the process that mpirun watches is a stand-in, and the rank is its child.
+"""Under `hvdsafe run`, the process that the launcher watches is a stand-in, and the rank is its child.
 
-mpirun kills all ranks within a second of one's death. The stand-in keeps a death to itself for as long as the
+mpirun and torchrun kill all ranks soon after one's death. The stand-in keeps a death to itself for as long as the
 rank's monitor needs the others alive, and then ends as the rank did.
 """
 
@@ -37,14 +37,15 @@ def lifeline() -> int | None:
 
 
 def is_needed() -> bool:
-    """These launchers signal a rank's whole process group. srun, or a script in between, may signal one process."""
-    is_launchers_child = launcher.mpi_launcher_of(os.getpid()) == os.getppid() and os.getpgrp() == os.getpid()
-    return is_launchers_child and launcher.rank_and_size()[1] > 1
+    """It is known whom these launchers signal. srun, or a script in between, may signal one process or all."""
+    is_mpiruns_child = launcher.mpi_launcher_of(os.getpid()) == os.getppid() and os.getpgrp() == os.getpid()
+    return (is_mpiruns_child or launcher.is_torchruns_child()) and launcher.rank_and_size()[1] > 1
 
 
 def become_its_child() -> None:
     """Raises OSError, and then changes nothing."""
     stand_in, (reader, writer) = os.getpid(), os.pipe2(os.O_NONBLOCK)
+    launchers_pid = os.getppid()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     try:
         rank = os.fork()
@@ -53,10 +54,22 @@ def become_its_child() -> None:
             _stand_in_for(rank, reader)
         linux.die_with_parent(stand_in)
         _lifelines.append(_owned.duplicate(writer))
+        if launcher.is_under_torchrun():
+            _show_as_parent(launchers_pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(reader)
         os.close(writer)
+
+
+def _show_as_parent(launchers_pid: int) -> None:
+    """Programs signal their parent to stop torchrun, as RETURNN does before its time limit."""
+    rank, real_getppid = os.getpid(), os.getppid
+
+    def getppid() -> int:
+        return launchers_pid if os.getpid() == rank else real_getppid()
+
+    os.getppid = getppid
 
 
 def _stand_in_for(rank: int, reader: int) -> NoReturn:
@@ -99,6 +112,8 @@ def _await_end_of(rank: int) -> bool:
 
 def _has_it_too(rank: int, sender: int) -> bool:
     """The kernel, the rank itself and the launcher signal the whole group, and Slurm every process of a job."""
+    if sender == os.getppid() and os.getpgrp() != os.getpid():
+        return False  # an old torchrun gives its workers no group, and signals each by itself
     if sender in (0, rank, os.getppid()):
         return os.getpgid(rank) == os.getpgrp()
     with debug.ignoring(OSError), open(f"/proc/{sender}/comm", "rb") as name:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _OPTIMIZER_MODULES = ("horovod.torch.optimizer", "horovod.torch")
 _LIBRARIES = ("hvdsafe.", "horovod", "tensorflow", "torch")
+_ALLREDUCES = ("allreduce", "allreduce_", "all_reduce")
 _FIRST_BROADCAST_ROUNDS = 3  # one that comes again and again is no longer about the first weights
 
 
@@ -138,7 +139,7 @@ def _caller_of_reduction() -> _Caller:
         module = str(frame.f_globals.get("__name__"))
         if module in _OPTIMIZER_MODULES:
             return _Caller(frame.f_code.co_name)
-        if module.startswith("horovod") and frame.f_code.co_name in ("allreduce", "allreduce_"):
+        if module.startswith(("horovod", "torch.distributed")) and frame.f_code.co_name in _ALLREDUCES:
             shape = str(getattr(frame.f_locals.get("tensor"), "shape", ""))
         elif not module.startswith(_LIBRARIES) and frame.f_code.co_filename != "<string>":  # TensorFlow's wrappers
             return _Caller("", (frame.f_code, frame.f_lasti), shape)

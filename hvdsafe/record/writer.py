@@ -138,9 +138,15 @@ class Recorder:
 
     def note_error(self, text: str) -> None:
         """One that has left a framework's call, and that the program may catch."""
-        starts = range(layout.HEADER_SIZE, layout.NOTES.offset, layout.SLOT_SIZE)
-        slots = (self._memory[start : start + layout.SLOT_WORDS_SIZE].cast("Q") for start in starts)
-        self.note_facts(last_error=text, reductions_before_error=sum(words[layout.REDUCTIONS] for words in slots))
+        self.note_facts(last_error=text, reductions_before_error=self.total(layout.REDUCTIONS))
+
+    def error_since_last_step(self) -> str:
+        return self.facts.last_error if self.total(layout.REDUCTIONS) <= self.facts.reductions_before_error else ""
+
+    def total(self, word: int) -> int:
+        """Over all threads."""
+        words = self._memory[layout.HEADER_SIZE : layout.NOTES.offset].cast("Q")
+        return sum(words[word :: layout.SLOT_SIZE // words.itemsize])
 
     def note_members(self, packed_ranks: str) -> int:
         """Of a process set. Returns their key, which is all that an activity has room for, and is never 0."""

@@ -85,6 +85,7 @@ def rank_entry(job: Job, state: RankState) -> dict[str, Any]:
         "last_error": state.trouble.last_error,
         "status": state.process.status,
         "wait_share": round(state.pace.wait_share, 2),
+        "collectives_begun": {count.group: count.begun for count in state.groups.counts},
     }
     entry.update((key, value) for key, value in optional.items() if value)
     if state.device.gpu_use is not None:

@@ -30,6 +30,9 @@ def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[
     blamed = [state for state in job.states if state.rank in named]
     found = evidence.get(blamed[0].rank, NO_EVIDENCE) if blamed else NO_EVIDENCE
     why = verdict.why
+    lag = job.lags.get(blamed[0].rank) if verdict.culprits else None
+    if lag is not None and lag.shortfall and traits.quotes_thread_error:
+        why += f"; rank {blamed[0].rank} {lag.shortfall}"
     error = next((state.trouble.thread_error for state in blamed if state.trouble.thread_error), "")
     if error and traits.quotes_thread_error:
         why += f"; earlier, {error}"

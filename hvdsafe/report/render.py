@@ -78,6 +78,9 @@ def headline(report: Report) -> Iterator[str]:
 def _job_line(report: Report) -> str:
     attempt = report.get("environment", {}).get("HVDSAFE_ATTEMPT")
     parts = [report.get("job", ""), f"attempt {attempt}" if attempt else ""]
+    restarts = report.get("environment", {}).get("TORCHELASTIC_RESTART_COUNT", "0")
+    if restarts != "0":
+        parts.append(f"torchrun's restart {restarts}")
     if report.get("last_progress"):
         parts.append(f"last progress at {report['last_progress'].replace('T', ' ')[:19]}")
     return ", ".join(filter(None, parts))

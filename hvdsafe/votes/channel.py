@@ -47,6 +47,10 @@ class World(abc.ABC):
     def close(self) -> None:
         """No vote is under way when this is called."""
 
+    def as_process_set(self, given: Any) -> Any:
+        """What the user gave as `process_set`, with a `process_set_id` that is 0 for all ranks, and with `ranks`."""
+        return given
+
 
 def _refuse_closed() -> Transport:
     raise UsageError("This loop began before hvdsafe.shutdown(), so its ranks can no longer vote.")
@@ -90,6 +94,7 @@ class Channel:
     def lane(self, process_set: Any = None) -> Lane:
         """Other threads have a lane apart, since their votes interleave differently on each rank."""
         in_background = threading.get_ident() != self._main_thread
+        process_set = None if process_set is None else self.world.as_process_set(process_set)
         members = None if process_set is None else self._members(process_set)
         key = (None if members is None else (process_set.process_set_id, members), in_background)
         if key not in self._lanes:

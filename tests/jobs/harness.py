@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hvdsafe.drill.launch import Launch, local_launcher
+from hvdsafe.drill.launch import Launch, local_launcher, local_torchrun
 
 ROOT = Path(__file__).parents[2]
 LIMIT = 120
@@ -51,11 +51,12 @@ class Jobs:
         self.debug_log = folder / "debug.log"
 
     def launch(self, *program, ranks=2, launcher=None, env=None, on="mpi", **options):
-        """`program` is what follows `python`. `on` is "mpi", or the framework for Horovod, for common.init."""
+        """`program` is what follows `python`. `on` is "mpi", "distributed" or Horovod's framework."""
         options = {"timeout": TIMEOUT, "exit_timeout": 15, "debug": self.debug_log, **options}
         environment = {f"HVDSAFE_{name.upper()}": str(value) for name, value in options.items() if value is not None}
         environment.update({"VICTIM_RUNS_ON": on, "VICTIM_PAUSE": str(LONG), **(env or {})})
-        launcher = local_launcher(ranks) if launcher is None else launcher
+        if launcher is None:
+            launcher = local_torchrun(ranks) if on == "distributed" else local_launcher(ranks)
         return Launch([*launcher, sys.executable, *map(str, program)], self.reports, environment, self.folder)
 
     def start(self, name, *arguments, **settings):
@@ -112,7 +113,7 @@ def ranks(job):
     """The ranks' processes, in order."""
     found = {}
     for process, words, environ in _described(job):
-        rank = environ.get("OMPI_COMM_WORLD_RANK", environ.get("PMI_RANK"))
+        rank = environ.get("OMPI_COMM_WORLD_RANK", environ.get("PMI_RANK", environ.get("RANK")))
         if rank and "/victims/" in " ".join(words):
             found[int(rank)] = process
     return [found[rank] for rank in sorted(found)]

@@ -2,6 +2,7 @@
 
 import secrets
 import subprocess
+import sys
 
 from hvdsafe.drill.launch import beside_python
 
@@ -13,6 +14,15 @@ AGENT = """#!/bin/sh
 host=$1; shift
 exec ip netns exec {prefix}$host unshare --uts --mount sh -c "hostname $host
     mount --bind {folder}/hosts-$host /etc/hosts; mount --bind {folder}/on-$host {folder}/reports; $*"
+"""
+
+# Stands in for srun: one torchrun with one rank on each of two hosts. It fails if either does.
+TWO_TORCHRUNS = """#!/bin/sh
+torchrun="exec env GLOO_SOCKET_IFNAME=eth0 {python} -m torch.distributed.run --nnodes=2 --monitor_interval=0.1"
+torchrun="$torchrun --master_addr={network}.2 --no_python"
+{agent} a $torchrun --node_rank=0 "$@" & first=$!
+{agent} b $torchrun --node_rank=1 "$@"; second=$?
+wait $first && exit $second
 """
 
 
@@ -66,6 +76,12 @@ class Hosts:
             beside_python("mpirun"),
             *f"{settings} {networks} --bind-to none {places}".split(),
         ]
+
+    def torchruns(self):
+        script = self.folder / "two-hosts"
+        script.write_text(TWO_TORCHRUNS.format(python=sys.executable, network=NETWORK, agent=self._agent))
+        script.chmod(0o755)
+        return [str(script)]
 
     def drop(self, host, match=""):
         """Drops the packets that match, on their way in and out of the host."""

@@ -1,37 +1,14 @@
 """Jobs on three hosts that share no report folder."""
 
-import os
 import re
-import shutil
-import subprocess
 import sys
 
 import pytest
 
 from hvdsafe.jobdir import store
 from tests.jobs.harness import LIMIT, assert_ended, monitors, ranks, wait_for_log, wait_until
-from tests.jobs.hosts import Hosts
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        os.geteuid() != 0 or not all(map(shutil.which, ("ip", "nft", "unshare"))),
-        reason="needs root, iproute2 and nftables",
-    ),
-]
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    made = Hosts(tmp_path)
-    try:
-        try:
-            made.create()
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"cannot make network namespaces: {error.stderr}")
-        yield made
-    finally:
-        made.remove()
+pytestmark = pytest.mark.slow
 
 
 def start(jobs, hosts, *program, under=(), **options):

@@ -7,16 +7,20 @@ import time
 
 import hvdsafe
 from hvdsafe.drill import faults
+from hvdsafe.drill.trainers import TRAINERS
 from hvdsafe.launcher import rank_and_size
 
 rank = rank_and_size()[0]
 LONG = float(os.environ["VICTIM_PAUSE"])
 RUNS_ON = os.environ["VICTIM_RUNS_ON"]
+_ddp_step = []
 
 
 def init(**options):
     if RUNS_ON == "mpi":
         hvdsafe.init(backend="mpi", **options)
+    elif RUNS_ON == "distributed":
+        _ddp_step.append(TRAINERS["torch"](None).start(options))
     else:
         importlib.import_module(f"horovod.{RUNS_ON}")
         hvdsafe.init(**options)
@@ -27,6 +31,8 @@ def train(steps=3):
         if RUNS_ON == "mpi":
             hvdsafe.barrier("gradients")
             hvdsafe.step()
+        elif RUNS_ON == "distributed":
+            _ddp_step[-1]()
         else:
             sys.modules[f"horovod.{RUNS_ON}"].allreduce(sys.modules[RUNS_ON].ones(2), name="gradients")
 

@@ -103,6 +103,8 @@ class Adviser:
         assignment = self._assignment()
         notices = warnings.gpu_warnings(job) if assignment.rank == 0 else {}  # a standby would repeat them
         notices.update(warnings.sensor_warnings(job))
+        if assignment.rank == 0:
+            notices.update(warnings.backend_timeout_warnings(job))
         is_settled = assignment.is_linked and job.now - self._began_at > job.limits.silence
         if is_settled and topology.is_hub(assignment.rank, assignment.size):
             notices.update(warnings.link_warnings(job))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from hvdsafe.diagnosis import learning
 from hvdsafe.model.evidence import Event
-from hvdsafe.model.state import Doing, Life, Limit, Pace, Phase, Work
+from hvdsafe.model.state import Doing, Groups, Life, Limit, Pace, Phase, Work
 from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import IDLE, Activity, Section
@@ -36,6 +36,7 @@ class RecordTracker:
         self.work = Work(since=now)
         self.pace = Pace(starting=True, alive_at=now, phase_at=now)
         self.limit = Limit()
+        self.groups = Groups()
         self.activity = IDLE  # of the training thread
         self.training_threads: tuple[int, ...] = ()  # the one that called init, and those that take part in collectives
         self.stepped_at = 0.0  # when one of them last finished anything, on the kernel's monotonic clock
@@ -45,6 +46,7 @@ class RecordTracker:
         self.input_share = 0.0
         self.timings = learning.Timings()
         self._previous_read_at = self._read_at = now
+        self._counts_changed_at = now
         self._seconds_averaged = 0.0
         self._reading: Reading | None = None
         self._slot_since = [now] * layout.SLOTS
@@ -95,6 +97,7 @@ class RecordTracker:
         sections = [found for found in reading.sections if found.thread in (*self.training_threads, *awaited)]
         self._note_sections(now, reading, sections)
         self.work = self._work(reading, sections)
+        self._note_groups(now, before or reading, reading, options)
         self._keep_statistics(now, elapsed, reading, work_before, step_before)
         self.seconds_since_any_call = (reading.read_at - _finished_at(reading)) / 1e9
         self.limit = self._hard_limits(now, reading, sections)
@@ -164,6 +167,13 @@ class RecordTracker:
             reductions=reductions,
             votes=_total(layout.VOTES_BEGUN, reading.slots),
         )
+
+    def _note_groups(self, now: float, before: Reading, reading: Reading, options: Options) -> None:
+        groups = reading.facts.groups
+        if [count.begun for count in groups.counts] != [count.begun for count in before.facts.groups.counts]:
+            self._counts_changed_at = now
+        stand_still = now - max(self._counts_changed_at, self.pace.synced_at) >= 2 * options.count_period
+        self.groups = groups if stand_still or reading.facts.has_left else groups._replace(counts=())
 
     def _note_sections(self, now: float, reading: Reading, awaited: Sequence[Section]) -> None:
         known = self._section_since

@@ -124,6 +124,7 @@ class Watcher:
             inspector=self._inspector(now),
             device=self.gpu.device,
             vitality=findings.vitality,
+            groups=tracker.groups,
         )
         self.vitals.note_stall(self._stall(now))
         self._check_gpu_fault(now)

@@ -1,0 +1,145 @@
+"""torch.distributed: its init and its end. The process groups are the program's, and hvdsafe only reads them."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+import sys
+from typing import Any, Callable
+
+from hvdsafe.backends.base import Backend, Meet, install_hooks
+from hvdsafe.backends.torch_world import TorchWorld
+from hvdsafe.frameworks import hooks, late_hooks, torch_collectives, torch_groups
+from hvdsafe.frameworks.torch_groups import C10D
+from hvdsafe.options import Options
+from hvdsafe.util import debug
+from hvdsafe.util.text import say
+from hvdsafe.votes.channel import World
+
+NO_STORE = "Its process group has no store for the ranks to meet in. Use the backend nccl or gloo."
+_LAUNCHED_ALONE = (
+    "It was started alone, and the other ranks may run without hvdsafe. Launch with torchrun, srun or mpirun, "
+    "or set RANK and WORLD_SIZE, or call hvdsafe.init() after init_process_group."
+)
+_WITHOUT_STORE = ("mpi", "fake")
+_ECHO = re.compile(r"gloo/transport|ncclRemoteError|Watchdog caught collective|failed to pass monitoredBarrier")
+
+
+def is_initialized() -> bool:
+    return C10D in sys.modules and bool(sys.modules[C10D].is_initialized())
+
+
+def has_store() -> bool:
+    return sys.modules[C10D].get_backend() not in _WITHOUT_STORE
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    shutdown_name = "destroy_process_group"
+    gives_way = True
+    running: TorchBackend | None = None
+
+    def __init__(self, init: functools.partial[Any] | None = None) -> None:
+        """`init` is the program's call of `init_process_group`, unless that has been made already."""
+        self._init = init
+        self.compute_stream = torch_groups.wait_for_compute_stream
+
+    def problem(self, is_launched_alone: bool) -> str:
+        """Why the ranks could not meet after this `init`; empty if they can."""
+        assert self._init is not None
+        given = {
+            **dict(zip(("backend", "init_method", "timeout", "world_size"), self._init.args)),
+            **self._init.keywords,
+        }
+        if str(given.get("backend")).lower() in _WITHOUT_STORE:
+            return NO_STORE
+        size = given.get("world_size", -1)
+        size = os.environ.get("WORLD_SIZE", "") if size == -1 else size
+        return _LAUNCHED_ALONE if is_launched_alone and str(size) != "1" else ""
+
+    def start(self, options: Options, meet: Meet, on_shutdown: Callable[[Callable[[], None]], None]) -> World:
+        self.start_again()
+        c10d = sys.modules[C10D]
+        # Long enough for the monitor to report a rank that never comes.
+        patience = 2 * options.startup_timeout + 60
+        self._world = TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience)
+        try:
+            meet(self._world.rank, self._world.size, self._world.exchange)
+        except TimeoutError as error:
+            say(f"warning: rank {self._world.rank} cannot meet the others ({error}). Protection is local only.")
+        self._on_shutdown, self._pid, TorchBackend.running = on_shutdown, os.getpid(), self
+        atexit.register(self.shut_down)
+        return self._world
+
+    def start_again(self) -> None:
+        init, self._init = self._init, None  # its arguments may hold the store
+        if init is not None:
+            init()
+
+    def adapt_to_frameworks(self, options: Options) -> None:
+        if options.enabled:
+            install_hooks(torch_collectives.HOOKS)
+            torch_collectives.follow(options.count_period)
+
+    def shut_down(self, destroy: Callable[[], None] = lambda: None) -> None:
+        def end() -> None:
+            destroy()
+            self._world.close()
+
+        if TorchBackend.running is not self or os.getpid() != self._pid:
+            destroy()
+            return
+        TorchBackend.running = None
+        atexit.unregister(self.shut_down)
+        torch_collectives.stop_following()
+        self._on_shutdown(end)
+
+    def is_echo(self, error: BaseException) -> bool:
+        return bool(_ECHO.search(str(error)))
+
+
+def intercept_init(on_init: Callable[[TorchBackend], bool]) -> None:
+    """Makes `init_process_group` offer a backend to `on_init`, which says whether it has started it.
+
+    This imports nothing, since programs set PyTorch's variables before they import it.
+    """
+
+    def init(call: functools.partial[Any]) -> None:
+        if not on_init(TorchBackend(call)):
+            call()
+
+    late_hooks.when_defined(C10D, "", "init_process_group", functools.partial(_replace, "init_process_group", init))
+    late_hooks.when_defined(
+        C10D, "", "destroy_process_group", functools.partial(_replace, "destroy_process_group", _destroy)
+    )
+
+
+def _destroy(call: functools.partial[Any]) -> None:
+    group = call.args[0] if call.args else call.keywords.get("group")
+    if TorchBackend.running is None:
+        call()
+    elif group is None or torch_groups.is_default(group):
+        error = sys.exc_info()[1]
+        if error is not None:  # in a `finally`, which under NCCL may never end, and then the error is never printed
+            hooks.note_error(error)
+        TorchBackend.running.shut_down(call)
+    else:
+        with torch_groups.reader.lock:
+            call()
+
+
+def _replace(name: str, around: Callable[[functools.partial[Any]], None], c10d: Any) -> None:
+    """In every module, since programs and libraries import these functions by name."""
+    original = getattr(c10d, name)
+
+    def hook(*arguments: Any, **keywords: Any) -> None:
+        around(functools.partial(original, *arguments, **keywords))
+
+    hooks.mark(hook, original)
+    for module in list(sys.modules.values()):
+        with debug.ignoring(AttributeError):
+            names = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
+            if names.get(name) is original:
+                names[name] = hook

@@ -1,0 +1,83 @@
+"""The backend's own timeout fails a rank that only waited. This finds the ranks that it waited for."""
+
+from __future__ import annotations
+
+import re
+import signal
+
+from hvdsafe.diagnosis import certain, deadlines
+from hvdsafe.diagnosis.blame import raised_in_its_last_collective
+from hvdsafe.diagnosis.roles import Job, Role
+from hvdsafe.model.causes import Cause
+from hvdsafe.model.state import NEVER, Failure, Phase, Process, RankState
+from hvdsafe.model.verdict import Verdict, ranks_of
+from hvdsafe.util.text import name_ranks
+
+# As Gloo, NCCL, Work.wait, monitored_barrier and PyTorch's stores put it. A DataLoader has a timeout too.
+_TIMED_OUT = re.compile(
+    r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out!|failed to pass monitoredBarrier"
+    r"|Dist(Store|Network)Error.*[Tt]imed? ?out|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
+)
+
+
+def was_aborted_for_waiting(state: RankState) -> bool:
+    """NCCL's watchdog raises nothing. It aborts the process, and its message may go to a log that we cannot read."""
+    process = state.process
+    was_aborted = state.dead and process.status in (None, -signal.SIGABRT) and not process.oom_killed
+    # Its clock starts as the collective is queued, and the program may run on for a while after that.
+    has_waited = process.died_at - state.active_at >= state.groups.wait_limit / 2
+    return was_aborted and state.groups.is_queued and has_waited and not state.failed
+
+
+def _gave_up(job: Job, state: RankState, is_job_failing: bool) -> bool:
+    if _TIMED_OUT.search(state.trouble.failure_text) or was_aborted_for_waiting(state):
+        return True
+    # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
+    has_caught_it = raised_in_its_last_collective(state) and bool(_TIMED_OUT.search(state.trouble.last_error))
+    return is_job_failing and has_caught_it and any(lag.is_behind for lag in job.lags.values())
+
+
+def gave_up_waiting(job: Job) -> Verdict | None:
+    failing = [state for state in job.states if state.failed or certain.died_violently(state)]
+    quitters = [state for state in job.states if _gave_up(job, state, bool(failing))] if failing else []
+    if not quitters:
+        return None
+    waiters = {state.rank for state in job.states if state.trouble.failure is Failure.ECHO}.union(ranks_of(quitters))
+    troubled = [state for state in failing if state.rank not in waiters]
+    if not all(map(certain.was_interrupted, troubled)) or any(map(_was_told_to_end, quitters)):
+        return None
+    job = _before_the_launcher_struck(job)
+    why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}, which only waited"
+    verdict = _blame_missing(job, quitters, [state for state in job.states if state.rank not in waiters], why)
+    return None if verdict is None else verdict._replace(final=True)
+
+
+def _was_told_to_end(state: RankState) -> bool:
+    return certain.was_interrupted(state) or state.trouble.failure is Failure.REQUESTED
+
+
+def _before_the_launcher_struck(job: Job) -> Job:
+    """It answers the first death with SIGTERM for the rest."""
+    struck = {state.rank for state in job.states if state.dead and certain.was_interrupted(state)}
+    states = [
+        state._replace(process=Process(), seen_at=job.now) if state.rank in struck else state for state in job.states
+    ]
+    return Job(job.now, states, job.limits)
+
+
+def _blame_missing(job: Job, quitters: list[RankState], others: list[RankState], why: str) -> Verdict | None:
+    behind = [state for state in others if state.rank in job.lags and job.lags[state.rank].is_behind]
+    gone = [state for state in behind if state.process.left_at > NEVER]
+    if gone:
+        return certain.blame_early_exit(gone, quitters)
+    missing = [state for state in others if state.stopped or job.roles[state.rank] not in (Role.WAITING, Role.FINISHED)]
+    if any(state.phase is Phase.LOADING or not state.pid for state in missing) and quitters[0].pace.starting:
+        return deadlines.blame_start(job, why)
+    is_plain = behind or any(state.stopped or job.is_lost(state) for state in missing)
+    if any(map(was_aborted_for_waiting, quitters)) and not is_plain:
+        why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}, and no rank is behind"
+        return Verdict(Cause.UNKNOWN, (), why, suspects=ranks_of(job.states))
+    if not missing:
+        return None
+    waited = job.now - min(state.stalled_since for state in quitters)
+    return deadlines.blame_for_deadline(job, missing, why, waited)

@@ -1,0 +1,71 @@
+"""The smallest training on each backend."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import importlib
+import os
+from pathlib import Path
+from typing import Any, Callable
+
+import hvdsafe
+from hvdsafe import launcher
+from hvdsafe.backends import horovod
+
+Step = Callable[[], object]
+
+
+class Trainer(abc.ABC):
+    """Creating it does the slow imports."""
+
+    def __init__(self, framework: str | None) -> None:  # noqa: B027 - plain MPI imports nothing
+        pass
+
+    @abc.abstractmethod
+    def start(self, options: dict[str, Any] | None) -> Step:
+        """Without `options`, it runs without hvdsafe."""
+
+
+class _Horovod(Trainer):
+    def __init__(self, framework: str | None) -> None:
+        self._hvd = importlib.import_module(f"horovod.{framework}") if framework else horovod.find()
+
+    def start(self, options: dict[str, Any] | None) -> Step:
+        hvd = self._hvd
+        if options is None:
+            hvd.init()
+        else:
+            hvdsafe.init(backend="horovod", **options)
+        framework = importlib.import_module(hvd.__name__.split(".")[1])
+        if framework.__name__ == "torch" or framework.executing_eagerly():
+            return lambda: hvd.allreduce(framework.ones(4))
+        # TensorFlow 1. It is fed, because the allreduce of a constant can be folded away.
+        gradients = framework.compat.v1.placeholder(framework.float32)
+        average, session = hvd.allreduce(gradients), framework.compat.v1.Session()
+        return lambda: session.run(average, {gradients: 1.0})
+
+
+class _Mpi(Trainer):
+    def start(self, options: dict[str, Any] | None) -> Step:
+        hvdsafe.init(backend="mpi", **options or {})
+        return functools.partial(hvdsafe.barrier, "gradients")
+
+
+class _Torch(Trainer):
+    def __init__(self, framework: str | None) -> None:
+        self._torch = importlib.import_module("torch")
+
+    def start(self, options: dict[str, Any] | None) -> Step:
+        torch, (rank, size) = self._torch, launcher.rank_and_size()
+        settings: dict[str, Any] = {"rank": rank, "world_size": size}
+        if options is not None:
+            hvdsafe.protect(**options)
+            if "MASTER_ADDR" not in os.environ:  # as under srun or mpirun
+                settings["init_method"] = Path(options.get("dir", "."), "store").absolute().as_uri()
+        torch.distributed.init_process_group("gloo", **settings)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+        return lambda: model(torch.ones(4)).backward()
+
+
+TRAINERS: dict[str, type[Trainer]] = {"horovod": _Horovod, "mpi": _Mpi, "torch": _Torch}

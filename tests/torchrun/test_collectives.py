@@ -1,0 +1,57 @@
+"""Who is missing, and what counts as progress, for each way in which a program issues collectives."""
+
+import re
+
+import pytest
+
+from tests.jobs.harness import assert_ended, assert_finished, assert_survived
+
+
+def test_a_hang_inside_the_backward_pass(run):
+    outcome = run("hangs_in_the_backward_pass", ranks=3)
+    report = assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")
+    assert re.search(r"rank 1 has not begun collective \d+ of the default group \(gloo\)", report["why"])
+    assert re.match(r"ranks 0,2 have waited \S+ in backward\(\) with DDP's all_reduce", report["others"])
+    root_cause = outcome.log[outcome.log.index("Root Cause") :]
+    assert "rank      : 1 " in root_cause and "Rank 1 is stuck. Full report: /" in root_cause
+
+
+@pytest.mark.parametrize(
+    ("program", "culprit"),
+    [("others_wait_through_futures", 1), ("hangs_with_a_collective_under_way", 1), ("waits_along_subgroups", 2)],
+)
+def test_asynchronous_collectives_and_subgroups(run, program, culprit):
+    report = assert_ended(run(program, ranks=3), "stuck", [culprit], status=1, frame="block_for_ever")
+    assert [entry["role"] for entry in report["ranks"]].count("waiting") >= 1
+
+
+def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(run):
+    report = assert_ended(run("has_fewer_batches", ranks=3), "mismatch", [2], status=1)
+    assert "ranks 0-1 are in backward() with DDP's all_reduce, but rank 2 is in barrier" in report["why"]
+
+
+def test_work_while_others_wait_and_collectives_that_no_hook_sees(run, jobs):
+    outcome = run("works_in_many_ways", exit_timeout=1.5)
+    assert_survived(outcome, jobs, spared_by="computing in Python")
+    assert "own timeout" not in outcome.log
+
+
+def test_a_slow_loader_is_spared_and_a_hung_one_is_not(run):
+    outcome = run("loads_slowly_then_hangs")
+    assert_ended(outcome, "input_stall", [1], status=1, frame="loads_slowly_then_hangs")
+    assert "survived" in outcome.log
+
+
+def test_torch_compile_gives_the_same_graphs_and_results(run, jobs):
+    plain = run("trains_compiled", bare=True)
+    assert_finished(plain, jobs)
+    protected = run("trains_compiled", timeout=30)
+    assert_survived(protected, jobs)
+    assert re.search("result: .*", protected.log)[0] == re.search("result: .*", plain.log)[0]
+    assert "/hvdsafe/" not in protected.log
+
+
+def test_votes_leave_the_programs_groups_alone(run, jobs):
+    outcome = run("votes", bare=True, ranks=3, timeout=30)
+    assert_survived(outcome, jobs)
+    assert outcome.log.count("voted") == 3

@@ -1,0 +1,40 @@
+"""Every drill under torchrun, on one host and on two."""
+
+import pytest
+
+from hvdsafe.drill.faults import FAULTS
+from hvdsafe.drill.launch import beside_python
+from tests.jobs.harness import LIMIT, assert_ended, wait_for_log, wait_until
+
+
+def assert_passed(result):
+    assert result.returncode == 0 and result.stdout.startswith("passed"), result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("drill", FAULTS)
+def test_on_one_host(jobs, drill):
+    assert_passed(jobs.command("drill", drill, "--backend=torch"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drill", FAULTS)
+def test_on_two_hosts(jobs, hosts, drill):
+    assert_passed(jobs.command("drill", drill, "--backend=torch", "--", *hosts.torchruns()))
+
+
+def test_with_the_users_own_torchrun_command(jobs):
+    assert_passed(
+        jobs.command("drill", "exception", "--", beside_python("torchrun"), "--standalone", "--nproc-per-node=2")
+    )
+
+
+@pytest.mark.slow
+def test_a_host_is_cut_off(jobs, hosts):
+    with jobs.start("healthy.trains_until_told", on="distributed", launcher=hosts.torchruns()) as job:
+        wait_for_log(job, "ready", 2)
+        wait_until(lambda: '"role": "out' not in jobs.command("status", "--json").stdout, str)
+        hosts.drop("b")
+        wait_for_log(job, "Full report")
+        hosts.heal("b")
+        outcome = job.finish(LIMIT)
+    assert "host b" in assert_ended(outcome, "unreachable", [1], status=1)["who"]

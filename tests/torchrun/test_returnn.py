@@ -1,0 +1,48 @@
+"""Unmodified RETURNN with its PyTorch back end, and the example's config."""
+
+from hvdsafe.drill.launch import local_torchrun
+from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived
+
+CONFIG = (ROOT / "examples/returnn-torch.config").read_text()
+HANG = """
+import os, threading
+healthy_step = train_step
+
+def train_step(**arguments):
+    context = rf.get_run_ctx()
+    if os.environ["RANK"] == "1" and context.epoch == 2 and context.step % 10 == 3:
+        threading.Event().wait()
+    healthy_step(**arguments)
+"""
+
+
+def test_a_hung_rank(jobs):
+    (jobs.folder / "hang.config").write_text(CONFIG + HANG)
+    # The command of the manual, in which torchrun starts Python itself.
+    command = [
+        *local_torchrun(2)[:-1],
+        "-m",
+        "hvdsafe",
+        "run",
+        "-m",
+        "returnn",
+        "hang.config",
+        "++hvdsafe_timeout",
+        "5",
+    ]
+    outcome = jobs.run_program(*command[1:], launcher=[], timeout=None)
+    report = assert_ended(outcome, "stuck", [1], status=1, frame="train_step")
+    line = (CONFIG + HANG).splitlines().index("        threading.Event().wait()") + 1
+    assert report["where"].startswith(f"hang.config:{line} in train_step (epoch 2, step ")
+    assert "timeout is 5s" in report["why"]
+
+
+def test_the_scores_are_those_without_hvdsafe(jobs):
+    scores = []
+    for name, protection in (("plain", ""), ("safe", "import hvdsafe\nhvdsafe.protect()\n")):
+        config = jobs.folder / f"{name}.config"
+        config.write_text(CONFIG.replace("returnn-models", name) + protection)
+        outcome = jobs.run_program("-m", "returnn", config, "++hvdsafe_timeout", "5", timeout=None, on="distributed")
+        assert_survived(outcome, jobs) if protection else assert_finished(outcome, jobs)
+        scores.append([line for line in (jobs.folder / name / "scores").read_text().splitlines() if "_loss_" in line])
+    assert scores[0] == scores[1] and len(scores[0]) == 4

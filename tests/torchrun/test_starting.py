@@ -1,0 +1,74 @@
+"""The ways to start a job and to start hvdsafe in it."""
+
+import re
+
+import pytest
+
+from hvdsafe.drill.launch import beside_python, local_launcher, local_torchrun
+from tests.jobs.harness import assert_ended, assert_finished
+from tests.stacks.versions import HOROVOD
+
+needs_horovod = pytest.mark.skipif(not HOROVOD, reason="this environment has no Horovod, and no mpirun")
+# As srun starts a step of two tasks.
+SRUN = 'export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2; SLURM_PROCID=0 "$@" & SLURM_PROCID=1 "$@"; s=$?; wait; exit $s'
+
+
+def test_init_after_the_process_group(run):
+    outcome = run("inits_after_the_process_group", bare=True, timeout=None, env={"HVDSAFE_TIMEOUT": "3"})
+    assert "(optimizer step 4" in assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")["where"]
+    assert outcome.log.count("imported: []") == 2
+
+
+def test_init_before_the_process_group_says_what_to_do(run):
+    outcome = run("inits_too_early", bare=True, ranks=1)
+    assert (outcome.status, outcome.survivors) == (1, []) and "or hvdsafe.protect() before it" in outcome.log
+
+
+@pytest.mark.parametrize("launcher", ["srun's variables", pytest.param("mpirun", marks=needs_horovod)])
+def test_without_torchrun(run, launcher):
+    command = local_launcher(2) if launcher == "mpirun" else ["sh", "-c", SRUN, "srun"]
+    outcome = run("reads_the_launchers_variables", launcher=command)
+    assert_ended(outcome, "stuck", [1], frame="block_for_ever")
+    assert outcome.log.count("imported: []") == 2
+
+
+def test_a_second_process_group_is_protected_too(run):
+    assert_ended(run("starts_twice", bare=True), "stuck", [1], status=1, frame="block_for_ever")
+
+
+@pytest.mark.parametrize("hangs", [2, 3])
+def test_each_restart_has_its_own_report(run, hangs):
+    # Without this, Gloo in PyTorch 2.13 may dial the addresses of the attempt before, with or without hvdsafe.
+    env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    outcome = run("fails_on_early_attempts", hangs, launcher=[*local_torchrun(2), "--max_restarts=2"], env=env)
+    assert (outcome.status, outcome.survivors) == (int(hangs == 3), []), outcome.log
+    assert [report["culprits"] for report in outcome.reports] == [[1], [0], [1]][:hangs], outcome.log
+    assert re.findall(r"torchrun's restart (\d)", outcome.log) == ["1", "2"][: hangs - 1]
+    assert hangs == 2 or outcome.reports[2]["job"] in outcome.log[outcome.log.index("Root Cause") :]
+
+
+def test_a_rank_can_signal_torchrun_as_its_parent(run):
+    outcome = run("stops_torchrun", timeout="1m")
+    assert (outcome.reports, outcome.survivors, outcome.log.count("interrupted")) == ([], [], 2), outcome.log
+
+
+def test_workers_of_torch_multiprocessing_protect_themselves(run):
+    assert_ended(run("spawns_its_workers", "protected", bare=True, launcher=[]), "stuck", [1], status=1)
+
+
+@pytest.mark.parametrize("program", [("spawns_its_workers", "unprotected"), ("starts_the_other_rank_itself",)])
+def test_a_program_that_is_its_own_launcher_is_left_alone(run, jobs, program):
+    outcome = run(*program, launcher=[], startup_timeout=None, busy_timeout=None)
+    assert_finished(outcome, jobs)
+    assert outcome.log.count("this process is not protected") == 1
+
+
+def test_torchrun_under_hvdsafe_run_is_refused(jobs):
+    result = jobs.command("run", beside_python("torchrun"), "train.py")
+    assert result.returncode == 2 and "torchrun ... -m hvdsafe run train.py" in result.stderr
+
+
+@needs_horovod
+def test_horovod_takes_over_from_a_process_group(run):
+    report = assert_ended(run("uses_horovod_too", launcher=local_launcher(2), timeout=8), "stuck", [1])
+    assert 'allreduce.second"' in report["others"]

@@ -1,0 +1,355 @@
+"""Programs for torch.distributed. Those that do not call hvdsafe are for `hvdsafe run`."""
+
+import datetime
+import os
+import signal
+import sys
+import threading
+import time
+
+import torch
+import torch.distributed as dist
+from common import LONG, fault, main, rank, tell
+from torch.nn.parallel import DistributedDataParallel
+
+import hvdsafe
+from hvdsafe.drill.faults import block_for_ever, compute, read_slowly
+
+
+class Trainer:
+    """With a bucket for each layer, so that a step has several collectives."""
+
+    def __init__(self, seconds=1800, **settings):
+        dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(seconds)), **settings)
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
+        self.model = DistributedDataParallel(self.layers, bucket_cap_mb=0.01)
+        self.steps = 0
+
+    def train(self, steps=3):
+        for _ in range(steps):
+            self.model.zero_grad()
+            self.model(torch.full((2, 64), rank + 1.0)).mean().backward()
+            with torch.no_grad():  # an optimizer would import torch.compile, which takes seconds
+                for weights in self.layers.parameters():
+                    weights -= 0.01 * weights.grad
+            self.steps += 1
+
+    @property
+    def weight(self):
+        return self.layers[0].weight.sum().item()
+
+
+def fails(name, culprit="1", seconds=1800):
+    trainer = Trainer(seconds)
+    trainer.train()
+    if rank == int(culprit):
+        fault(name)()
+    trainer.train()
+
+
+def _bystanders_imported():
+    return [name for name in sys.modules if name.partition(".")[0] in ("horovod", "mpi4py")]
+
+
+def inits_after_the_process_group():
+    trainer = Trainer()
+    hvdsafe.init()
+    optimizer = torch.optim.SGD(trainer.layers.parameters(), 0.1)
+    for _ in range(4):
+        trainer.train(1)
+        optimizer.step()
+    tell("imported:", _bystanders_imported())
+    block_for_ever() if rank == 1 else trainer.train()
+
+
+def inits_too_early():
+    hvdsafe.init()
+
+
+def reads_the_launchers_variables():
+    trainer = Trainer(init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    trainer.train()
+    tell("imported:", _bystanders_imported())
+    block_for_ever() if rank == 1 else trainer.train()
+
+
+def hangs_in_the_backward_pass():
+    trainer = Trainer()
+    trainer.train()
+    if rank == 1:
+        trainer.layers[0].weight.register_hook(lambda _: block_for_ever())
+    trainer.train()
+
+
+def others_wait_through_futures():
+    Trainer().train()
+    if rank == 0:  # only two ranks make these, and PyTorch may count them
+        for _ in range(5):
+            dist.send(torch.ones(1), 1)
+    elif rank == 1:
+        for _ in range(5):
+            dist.recv(torch.ones(1), 0)
+        block_for_ever()
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+
+def hangs_with_a_collective_under_way():
+    Trainer().train()
+    first = dist.all_reduce(torch.ones(1), async_op=True)
+    if rank == 1:
+        block_for_ever()
+    first.wait()
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+
+
+def waits_along_subgroups():
+    """Rank 0 waits for rank 1, which waits for rank 2."""
+    Trainer().train()
+    low, high = dist.new_group([0, 1]), dist.new_group([1, 2])
+    if rank == 2:
+        block_for_ever()
+    if rank == 1:
+        dist.all_reduce(torch.ones(1), group=high, async_op=True).get_future().wait()
+    dist.all_reduce(torch.ones(1), group=low)
+
+
+def has_fewer_batches():
+    Trainer().train(3 if rank == 2 else 4)
+    dist.barrier()
+
+
+def works_in_many_ways():
+    trainer = Trainer()
+    trainer.train()
+    if rank == 0:
+        compute(LONG)
+    trainer.train()
+    with trainer.model.no_sync():
+        trainer.model(torch.ones(64)).mean().backward()
+    trainer.train(1)
+    # Only the counts show these, as with those of compiled code.
+    going_on, until = torch.ones(1), time.monotonic() + LONG
+    while going_on.item():
+        time.sleep(0.1)
+        going_on = _natively_reduce(time.monotonic() < until)
+    dist.destroy_process_group()
+    if rank == 0:
+        time.sleep(LONG)
+
+
+def _natively_reduce(value):
+    tensor = torch.tensor([float(value)])
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.MIN
+    dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([tensor], options).get_future().wait()
+    return tensor
+
+
+def trains_compiled():
+    from torch._dynamo.utils import counters
+
+    trainer = Trainer()
+    optimizer = torch.optim.SGD(trainer.layers.parameters(), 0.1)
+
+    @torch.compile(backend="aot_eager")
+    def step(batch):
+        loss = trainer.model(batch).mean()
+        loss.backward()
+        optimizer.step()
+        total = loss.detach() * 2
+        dist.all_reduce(total, async_op=True).wait()
+        return total
+
+    losses = [step(torch.full((2, 64), rank + 1.0)).item() for _ in range(4)]
+    if rank == 0:
+        tell("result:", losses, trainer.weight, "graphs:", counters["stats"]["unique_graphs"])
+
+
+def votes():
+    trainer = Trainer()
+    hvdsafe.init()
+    pair = dist.new_group([0, 2])
+
+    def groups():
+        return [group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map]
+
+    loop = hvdsafe.iterate(range(2 + rank), until="longest")
+    for _ in loop:
+        trainer.train(1)
+    assert loop.epoch.batches == {0: 2, 1: 3, 2: 4}
+    before = groups()
+    with torch.inference_mode():
+        assert hvdsafe.agree(rank != 1).out_of_data == (1,)
+    if rank != 1:
+        assert hvdsafe.agree(True, stop=rank == 2, process_set=pair).stops == (2,)
+    background = threading.Thread(target=hvdsafe.barrier, args=["background"])
+    background.start()
+    hvdsafe.barrier("main", timeout=60)
+    background.join()
+    for _ in hvdsafe.iterate(range(9)):
+        if rank == 1:
+            break
+    assert groups() == before
+    assert sum(map(len, torch.utils.data.DataLoader(range(4), 2, num_workers=1))) == 4
+    tell("voted")
+
+
+def starts_twice():
+    hvdsafe.protect()
+    for attempt in range(2):
+        Trainer(init_method=f"file://{os.getcwd()}/store-{attempt}", rank=rank, world_size=2).train()
+        hvdsafe.barrier()
+        if attempt == 1 and rank == 1:
+            block_for_ever()
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+class Examples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if (rank, index) == (0, 2):
+            read_slowly(LONG)
+        if (rank, index) == (1, 6):
+            tell("survived")
+            block_for_ever()
+        return index
+
+
+def loads_slowly_then_hangs():
+    trainer = Trainer()
+    for _ in torch.utils.data.DataLoader(Examples(), 2, num_workers=1):
+        trainer.train(1)
+
+
+def outlasts_pytorchs_timeout(handling):
+    trainer = Trainer(seconds=8)
+    trainer.train()
+    try:
+        compute(60) if rank == 1 else trainer.train()
+    except RuntimeError as error:
+        if handling == "exits":
+            sys.exit(3)
+        raise ValueError("training has failed") from error
+    finally:
+        dist.destroy_process_group()
+
+
+def never_reaches_init():
+    if rank == 1:
+        block_for_ever()
+    Trainer(seconds=10)
+
+
+def catches_a_timeout_and_goes_on():
+    trainer = Trainer()
+    work = None if rank == 1 else dist.barrier(async_op=True)
+    while work is not None and not work.is_completed():
+        try:
+            work.wait(datetime.timedelta(seconds=0.3))
+        except RuntimeError:
+            tell("caught")
+    if rank == 1:
+        compute(LONG)
+        dist.barrier()
+    trainer.train()
+
+
+def is_aborted_like_nccl():
+    """Its collectives count as queued, and a watchdog aborts the rank that waits."""
+    from hvdsafe.frameworks import torch_groups
+
+    torch_groups.QUEUING_BACKENDS, torch_groups._timeout_of = ("gloo",), lambda _: 4.0
+    trainer = Trainer()
+    trainer.train()
+    if rank == 1:
+        block_for_ever()
+    threading.Timer(4, os.abort).start()
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+
+
+def fails_on_early_attempts(attempts):
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    trainer = Trainer()
+    trainer.train()
+    if attempt < int(attempts) and rank == (attempt + 1) % 2:
+        block_for_ever()
+    trainer.train()
+
+
+def is_rescued(name):
+    trainer = Trainer()
+    hvdsafe.rescue(hvdsafe.savers.torch(lambda: {"steps": trainer.steps, "weight": trainer.weight}, "saved.pt"))
+    trainer.train(5)
+    if rank == 0:
+        tell("weight:", trainer.weight)
+        fault(name)()
+    trainer.train()
+
+
+def hangs_on_the_gpu():
+    import ctypes
+
+    cuda = ctypes.CDLL("libcuda.so.1")
+    cuda.cuInit(0)
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+    trainer = Trainer()
+    trainer.train()
+    hvdsafe.cuda_synchronize(30)
+    if rank == 1:
+        cuda.standin_launch(0, True, 600_000)
+    hvdsafe.cuda_synchronize(2)
+    trainer.train()
+
+
+def stops_torchrun():
+    """As RETURNN does before its time limit."""
+    trainer = Trainer()
+    trainer.train()
+    signal.signal(signal.SIGINT, lambda *_: (tell("interrupted"), sys.exit(0)))
+    dist.barrier()
+    if rank == 0:
+        os.kill(os.getppid(), signal.SIGINT) if os.getpgid(os.getppid()) == os.getppid() else tell("wrong parent")
+    block_for_ever()
+
+
+def _worker(index, is_protected):
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=index, world_size=2)
+    if is_protected:
+        hvdsafe.init()
+    dist.barrier()
+    if index == 1:
+        block_for_ever() if is_protected else time.sleep(LONG)
+    dist.barrier()
+
+
+def spawns_its_workers(protection):
+    torch.multiprocessing.spawn(_worker, [protection == "protected"], nprocs=2)
+
+
+def starts_the_other_rank_itself(role="first"):
+    """As Lightning does without a launcher."""
+    import subprocess
+
+    other = subprocess.Popen([sys.executable, *sys.argv[:2], "second"]) if role == "first" else None
+    trainer = Trainer(init_method=f"file://{os.getcwd()}/store", rank=int(other is None), world_size=2)
+    trainer.train()
+    if other is not None:
+        assert other.wait(60) == 0
+
+
+def uses_horovod_too():
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    import horovod.torch as hvd
+
+    hvd.init()
+    dist.barrier()
+    hvd.allreduce(torch.ones(1), name="first")
+    block_for_ever() if rank == 1 else hvd.allreduce(torch.ones(1), name="second")
+
+
+if __name__ == "__main__":
+    main()
