@@ -14,6 +14,7 @@ from hvdsafe.backends.torch_world import TorchWorld
 from hvdsafe.frameworks import hooks, late_hooks, torch_collectives, torch_groups
 from hvdsafe.frameworks.torch_groups import C10D
 from hvdsafe.options import Options
+from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 from hvdsafe.votes.channel import World
@@ -122,7 +123,8 @@ def _destroy(call: functools.partial[Any]) -> None:
         call()
     elif group is None or torch_groups.is_default(group):
         error = sys.exc_info()[1]
-        if error is not None:  # in a `finally`, which under NCCL may never end, and then the error is never printed
+        # In a `finally`, which under NCCL may never end, and then the error is never printed.
+        if error is not None and not recorder.error_since_last_step():
             hooks.note_error(error)
         TorchBackend.running.shut_down(call)
     else:

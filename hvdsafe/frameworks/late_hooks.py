@@ -32,7 +32,8 @@ class _Installer(importlib.abc.MetaPathFinder):
             # Not getattr, which makes a lazy module import.
             module = sys.modules.get(module_name)
             owner = getattr(module, "__dict__", {}).get(owner_name) if owner_name else module
-            if getattr(owner, "__dict__", {}).get(name) is not None and self.pending.pop(action, None):
+            is_defined = getattr(owner, "__dict__", {}).get(name) is not None
+            if is_defined and self.pending.pop(action, None) is not None:  # another thread may have been first
                 with debug.ignoring(*hooks.MISFITS):
                     action(owner)
 

@@ -63,7 +63,7 @@ class _Following:
         self.group_of: dict[Activity, str] = {}
         self.pending: dict[int, Activity] = {}  # by the id of the Work, which takes no attribute
         self.is_ddp_step = False
-        self._members = functools.lru_cache(maxsize=None)(recorder.note_members)
+        self.members = functools.lru_cache(maxsize=None)(recorder.note_members)
 
     def call(self, group: Any, name: str) -> _Call:
         calls = self.calls.get(group) or self.calls.setdefault(group, {})
@@ -75,7 +75,7 @@ class _Following:
         group_name, ranks = torch_groups.name_and_ranks(group)
         is_everyone = torch_groups.is_default(group)
         # A transfer between two ranks needs no others, but has no members of its own to show.
-        among = 0 if is_everyone and name not in _UNCOUNTED else self._members(pack_ranks(ranks))
+        among = 0 if is_everyone and name not in _UNCOUNTED else self.members(pack_ranks(ranks))
         title = name if is_everyone else f"{name} among ranks {shorten(pack_ranks(ranks), 60)}"
         issuing = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE, among=among)
         waiting = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE | _TRAITS.get(name, 0), among=among)
@@ -105,7 +105,7 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
     def hook(group: Any, *arguments: Any, **keywords: Any) -> Any:
         following, slot, call = _following, recorder.thread.slot, None
         try:
-            call = following and following.call(group, name)
+            call = following.call(group, name) if following else None
         except hooks.MISFITS as error:
             debug.ignored(error)
         outer = slot.current if call is None else slot.enter(call.issuing)
@@ -144,16 +144,18 @@ def _leave_uncounted(arguments: tuple[Any, ...]) -> Callable[[], None]:
 
 
 def _describe_wait(arguments: tuple[Any, ...]) -> Activity | None:
-    return _following and _following.pending.pop(id(arguments[0]), _UNREAD)
+    return _following.pending.pop(id(arguments[0]), _UNREAD) if _following else None
 
 
 def _describe_for_ddp(name: str, arguments: tuple[Any, ...]) -> Activity | None:
-    return _following and _following.call(arguments[0], name).waiting
+    return _following.call(arguments[0], name).waiting if _following else None
 
 
 def _describe_new_group(arguments: tuple[Any, ...]) -> Activity | None:
-    among = recorder.note_members(pack_ranks(arguments[2])) if _following else 0
-    return _following and Activity(Doing.COLLECTIVE, "new_group", layout.COLLECTIVE, among=among)
+    if _following is None:
+        return None
+    among = _following.members(pack_ranks(arguments[2]))
+    return Activity(Doing.COLLECTIVE, "new_group", layout.COLLECTIVE, among=among)
 
 
 def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
@@ -164,10 +166,10 @@ def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
     return _DDP_BACKWARD if is_ddp_step else _BACKWARD
 
 
-def _expect_ddp_step(_: tuple[Any, ...]) -> Callable[[], object]:
+def _expect_ddp_step(_: tuple[Any, ...]) -> Callable[[], None]:
     if _following is not None:
         _following.is_ddp_step = True
-    return bool
+    return lambda: None
 
 
 def _hook_collectives() -> None:

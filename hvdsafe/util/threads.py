@@ -71,7 +71,8 @@ def native_ids() -> dict[int, int]:
         # The stand-in for a thread that native code has started outlives it, and the ident may be used again.
         started = [thread for thread in threading.enumerate() if not is_foreign(thread)]
         known = {thread.ident: thread.native_id for thread in started if thread.ident and thread.native_id}
-        if sys._current_frames().keys() <= known.keys():
+        # After a fork, as under `hvdsafe run`, Python may still give the id that the main thread had in the parent.
+        if sys._current_frames().keys() <= known.keys() and all(map(is_alive, known.values())):
             return known
     # Asking for the clock of an ended thread can crash, so listing and asking are one call into C, during which no
     # thread can end.

@@ -321,3 +321,8 @@ def test_ranks_that_block_on_their_output_while_mpirun_is_stopped(jobs):
         job.process.send_signal(signal.SIGCONT)
         jobs.touch("stop")
         assert_survived(job.finish(LIMIT), jobs)
+
+
+def test_waits_are_followed_under_hvdsafe_run_too(jobs):
+    outcome = jobs.run_program("-m", "hvdsafe", "run", *victim("healthy.rank_0_works", "compute"))
+    assert_survived(outcome, jobs, spared_by="computing in Python")

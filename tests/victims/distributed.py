@@ -19,11 +19,11 @@ from hvdsafe.drill.faults import block_for_ever, compute, read_slowly
 class Trainer:
     """With a bucket for each layer, so that a step has several collectives."""
 
-    def __init__(self, seconds=1800, **settings):
+    def __init__(self, seconds=1800, bucket_mb=0.01, **settings):
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=float(seconds)), **settings)
         torch.manual_seed(0)
         self.layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(3)))
-        self.model = DistributedDataParallel(self.layers, bucket_cap_mb=0.01)
+        self.model = DistributedDataParallel(self.layers, bucket_cap_mb=bucket_mb)
         self.steps = 0
 
     def train(self, steps=3):
@@ -135,7 +135,7 @@ def works_in_many_ways():
         going_on = _natively_reduce(time.monotonic() < until)
     dist.destroy_process_group()
     if rank == 0:
-        time.sleep(LONG)
+        compute(LONG)
 
 
 def _natively_reduce(value):
@@ -149,7 +149,7 @@ def _natively_reduce(value):
 def trains_compiled():
     from torch._dynamo.utils import counters
 
-    trainer = Trainer()
+    trainer = Trainer(bucket_mb=25)
     optimizer = torch.optim.SGD(trainer.layers.parameters(), 0.1)
 
     @torch.compile(backend="aot_eager")
