@@ -3,7 +3,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-slow test-mpich test-torch test-dumps test-stacks test-schedulers lint bench bench-unattended soak
+.PHONY: setup demo check test test-slow test-mpich test-torch test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
 
 setup: .venv/.ready
 
@@ -54,7 +54,7 @@ test-mpich: .venv-mpich/.ready
 
 test-torch: .venv-torch/.ready .venv-mpich/.ready
 	.venv-torch/bin/python -m pytest tests/torchrun
-	.venv-mpich/bin/python -m pytest tests/torchrun
+	.venv-mpich/bin/python -m pytest tests/torchrun -m "not slow"
 
 .venv-cuda-gdb/.ready:
 	@command -v micromamba >/dev/null || { echo "make test-dumps needs micromamba on PATH." >&2; exit 1; }
@@ -93,7 +93,7 @@ test-schedulers: setup .venv-schedulers/.ready
 	.venv-peer/bin/pip install --quiet torch==2.13.0 nvidia-resiliency-ext==0.4.1
 	@touch $@
 
-bench: setup .venv-peer/.ready .venv-mpich/.ready
+bench: setup .venv-peer/.ready .venv-mpich/.ready .venv-torch/.ready
 	.venv/bin/python -m benchmarks.run
 
 bench-unattended: setup .venv-latest/.ready
@@ -102,3 +102,6 @@ bench-unattended: setup .venv-latest/.ready
 
 soak: setup
 	.venv/bin/python -m benchmarks.soak
+
+soak-torch: .venv-torch/.ready
+	.venv-torch/bin/python -m benchmarks.soak 100

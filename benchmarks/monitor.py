@@ -18,9 +18,9 @@ THREADS, CHILDREN = 500, 64
 
 def helpers():
     """This rank's monitor, and then its relay of stderr if it has one."""
-    rank = os.environ["OMPI_COMM_WORLD_RANK"], os.environ["PMIX_NAMESPACE"]
+    names = ("OMPI_COMM_WORLD_RANK", "PMIX_NAMESPACE", "RANK", "TORCHELASTIC_RUN_ID")
     found = [process for process in psutil.process_iter(["name"]) if process.info["name"] == HELPER_NAME]
-    own = [one for one in found if (one.environ()["OMPI_COMM_WORLD_RANK"], one.environ()["PMIX_NAMESPACE"]) == rank]
+    own = [one for one in found if all(one.environ().get(name) == os.environ.get(name) for name in names)]
     return sorted(own, key=lambda process: "hvdsafe.monitor" not in process.cmdline())
 
 

@@ -4,6 +4,7 @@ import compileall
 import json
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -160,8 +161,14 @@ def company():
         row(*cells)
 
 
+def torchrun():
+    python = ROOT / ".venv-torch/bin/python"
+    print(flush=True)
+    subprocess.run([python, "-m", "benchmarks.torchrun"], cwd=ROOT, check=True, timeout=1800)
+
+
 if __name__ == "__main__":
-    in_order = (calls, votes, monitor, training, keras, init, stderr, ending, scale, drills, company)
+    in_order = (calls, votes, monitor, training, keras, init, stderr, ending, scale, drills, company, torchrun)
     parts = {part.__name__: part for part in in_order}
     unknown = set(sys.argv[1:]) - set(parts)
     if unknown:

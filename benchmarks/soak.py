@@ -1,6 +1,7 @@
 """Seeded random jobs with random company: python -m benchmarks.soak [JOBS] [FIRST_SEED]
 
 The seed decides everything. Half of the jobs are healthy, every fifth runs on Horovod, and half run on loaded CPUs.
+In an environment that has PyTorch and no Horovod, all jobs run on torch.distributed, under torchrun.
 """
 
 import collections
@@ -15,9 +16,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdsafe.drill.faults import FAULTS
-from hvdsafe.drill.launch import local_launcher
+from hvdsafe.drill.launch import installed_backend, local_launcher, local_torchrun
 from tests.jobs import surroundings
-from tests.jobs.harness import Jobs
+from tests.jobs.harness import Jobs, victim
 from tests.victims import company, work
 
 TIMEOUT, BUSY_TIMEOUT = 2, 6
@@ -27,6 +28,7 @@ AT_ONCE = {False: 4, True: 7}  # jobs mostly sleep
 OUTCOMES = ("right", "false kill", "missed hang", "wrong culprit", "wrong cause", "wrong status", "process left")
 # A rank that is process 1 cannot stop or kill itself, and its monitor does not outlive it.
 NOT_FOR_PROCESS_1 = ("frozen", "killed", "crash")
+IS_FOR_TORCH = installed_backend() == "torch"
 
 
 class Plan(NamedTuple):
@@ -54,7 +56,8 @@ def plan(seed, has_containers):
         if draw.random() < 0.1:
             mixes[ranks[0]].append(name)
     is_process_1 = draw.random() < 0.1 and has_containers and event not in NOT_FOR_PROCESS_1
-    return Plan(seed, event, ranks, ["+".join(mix) for mix in mixes], "mpi" if seed % 5 else "tensorflow", is_process_1)
+    on = "distributed" if IS_FOR_TORCH else "mpi" if seed % 5 else "tensorflow"
+    return Plan(seed, event, ranks, ["+".join(mix) for mix in mixes], on, is_process_1)
 
 
 def run(job, variables):
@@ -65,12 +68,14 @@ def run(job, variables):
         "startup_timeout": 10 if job.event == "init_timeout" else 300,
     }
     pause = {"VICTIM_PAUSE": str(random.Random(job.seed).uniform(2.5, 3.5) * TIMEOUT)}
-    launcher = local_launcher(len(job.company)) + (surroundings.AS_PROCESS_1 if job.is_process_1 else [])
+    launcher = (local_torchrun if IS_FOR_TORCH else local_launcher)(len(job.company))
+    launcher += surroundings.AS_PROCESS_1 if job.is_process_1 else []
     arguments = (job.event, ",".join(map(str, job.ranks)), ",".join(job.company))
     with tempfile.TemporaryDirectory() as folder:
         jobs = Jobs(Path(folder))
         settings = {"launcher": launcher, "on": job.on, "env": {**variables, **pause}, **limits}
-        with jobs.start("accompanied.runs", *arguments, **settings) as launch:
+        command = ["-m", "hvdsafe", "run"] if IS_FOR_TORCH and job.seed % 3 else []
+        with jobs.launch(*command, *victim("accompanied.runs", *arguments), **settings) as launch:
             await_event(launch)
             outcome = launch.finish(120, grace=15)
         result = judge(job, outcome)
@@ -112,7 +117,7 @@ def judge(job, outcome):
             return "wrong culprit"
         if outcome.reports[0]["cause"] != right[0]:
             return "wrong cause"
-        if outcome.status != right[1]:
+        if outcome.status != (1 if IS_FOR_TORCH else right[1]):  # torchrun has no other
             return "wrong status"
     return "process left" if outcome.survivors else "right"
 
@@ -126,8 +131,8 @@ def main(jobs=500, first_seed=0):
             load = surroundings.loaded_cpus() if is_loaded else contextlib.nullcontext()
             with load, ThreadPoolExecutor(AT_ONCE[is_loaded]) as pool:
                 counts.update(pool.map(lambda job: run(job, variables), [p for p in plans if p.is_loaded == is_loaded]))
-    on_horovod, loaded = sum(job.on != "mpi" for job in plans), sum(job.is_loaded for job in plans)
-    print(f"{jobs} jobs, {on_horovod} on Horovod, {loaded} under load:", end=" ")
+    backends, loaded = dict(collections.Counter(job.on for job in plans)), sum(job.is_loaded for job in plans)
+    print(f"{jobs} jobs, on {backends}, {loaded} under load:", end=" ")
     print(", ".join(f"{counts[name]} {name}" for name in OUTCOMES))
     return counts["right"] != jobs
 

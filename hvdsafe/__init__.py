@@ -1,4 +1,4 @@
-"""A hang watchdog for Horovod. Call `hvdsafe.init()` in place of `hvd.init()`.
+"""A hang watchdog for training. Call `hvdsafe.init()` in place of `hvd.init()`, or after `init_process_group()`.
 
 Names are imported on first use, so that importing this package loads no framework, does not start MPI, and keeps the
 monitor small.

@@ -10,7 +10,7 @@ from typing import Callable
 import hvdsafe
 from hvdsafe import launcher
 from hvdsafe.drill.faults import FAULTS, PAUSES
-from hvdsafe.drill.trainers import TRAINERS
+from hvdsafe.drill.trainers import TRAINERS, Setting
 
 STEPS = 8
 
@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--framework", choices=["tensorflow", "torch"])
     parser.add_argument("--backend", choices=list(TRAINERS), default="horovod")
     parser.add_argument("--plain", action="store_true", help="run without hvdsafe, for comparison")
+    parser.add_argument("--group-timeout", type=float, default=1800.0, help="PyTorch's own, in seconds")
     parser.add_argument("--option", action="append", default=[], metavar="NAME=VALUE")
     given = parser.parse_args()
 
@@ -41,7 +42,7 @@ def main() -> None:
             fail_at("input", step)
             yield step
 
-    trainer = TRAINERS[given.backend](given.framework)
+    trainer = TRAINERS[given.backend](Setting(given.framework, given.group_timeout))
     fail_at("start", given.step)
     train = trainer.start(None if given.plain else dict(option.split("=", 1) for option in given.option))
     needs_iterate = fault is not None and fault.place == "input" and not given.plain

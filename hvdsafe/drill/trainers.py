@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import datetime
 import functools
 import importlib
 import os
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import hvdsafe
 from hvdsafe import launcher
@@ -16,10 +17,15 @@ from hvdsafe.backends import horovod
 Step = Callable[[], object]
 
 
+class Setting(NamedTuple):
+    framework: str | None = None  # Horovod's
+    group_timeout: float = 1800.0  # PyTorch's
+
+
 class Trainer(abc.ABC):
     """Creating it does the slow imports."""
 
-    def __init__(self, framework: str | None) -> None:  # noqa: B027 - plain MPI imports nothing
+    def __init__(self, setting: Setting) -> None:  # noqa: B027 - plain MPI imports nothing
         pass
 
     @abc.abstractmethod
@@ -28,8 +34,8 @@ class Trainer(abc.ABC):
 
 
 class _Horovod(Trainer):
-    def __init__(self, framework: str | None) -> None:
-        self._hvd = importlib.import_module(f"horovod.{framework}") if framework else horovod.find()
+    def __init__(self, setting: Setting) -> None:
+        self._hvd = importlib.import_module(f"horovod.{setting.framework}") if setting.framework else horovod.find()
 
     def start(self, options: dict[str, Any] | None) -> Step:
         hvd = self._hvd
@@ -53,12 +59,13 @@ class _Mpi(Trainer):
 
 
 class _Torch(Trainer):
-    def __init__(self, framework: str | None) -> None:
+    def __init__(self, setting: Setting) -> None:
         self._torch = importlib.import_module("torch")
+        self._timeout = datetime.timedelta(seconds=setting.group_timeout)
 
     def start(self, options: dict[str, Any] | None) -> Step:
         torch, (rank, size) = self._torch, launcher.rank_and_size()
-        settings: dict[str, Any] = {"rank": rank, "world_size": size}
+        settings: dict[str, Any] = {"rank": rank, "world_size": size, "timeout": self._timeout}
         if options is not None:
             hvdsafe.protect(**options)
             if "MASTER_ADDR" not in os.environ:  # as under srun or mpirun

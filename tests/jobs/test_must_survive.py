@@ -20,6 +20,7 @@ from tests.jobs.harness import (
     in_own_mounts,
     monitors,
     ranks,
+    victim,
     wait_for_log,
     wait_until,
     with_horovod,

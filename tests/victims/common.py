@@ -7,7 +7,7 @@ import time
 
 import hvdsafe
 from hvdsafe.drill import faults
-from hvdsafe.drill.trainers import TRAINERS
+from hvdsafe.drill.trainers import TRAINERS, Setting
 from hvdsafe.launcher import rank_and_size
 
 rank = rank_and_size()[0]
@@ -20,7 +20,7 @@ def init(**options):
     if RUNS_ON == "mpi":
         hvdsafe.init(backend="mpi", **options)
     elif RUNS_ON == "distributed":
-        _ddp_step.append(TRAINERS["torch"](None).start(options))
+        _ddp_step.append(TRAINERS["torch"](Setting()).start(options))
     else:
         importlib.import_module(f"horovod.{RUNS_ON}")
         hvdsafe.init(**options)

@@ -53,4 +53,26 @@ def captures_graphs(library):
     assert counter.item() == 7
 
 
+def trains_with_ddp(library, backend, seconds):
+    """For `hvdsafe run` under torchrun. After a few steps, the last rank runs a kernel for that long."""
+    import torch
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    kernels = ctypes.CDLL(library)
+    model = torch.nn.Linear(64, 1).cuda()
+    model(torch.ones(64, device="cuda")).backward()
+    assert kernels.start() == 0
+    torch.distributed.init_process_group(backend)
+    with hvdsafe.section("starting NCCL", timeout="90s"):
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    for step in hvdsafe.iterate(range(8)):
+        if step == 5 and rank == torch.distributed.get_world_size() - 1:
+            kernels.launch(1000 * int(seconds), 0)
+        loss = model(torch.ones(64, device="cuda"))
+        loss.item()
+        loss.backward()
+    hvdsafe.cuda_synchronize(30)
+    torch.distributed.destroy_process_group()
+
+
 main()

@@ -1,0 +1,140 @@
+"""What the counts of process groups tell, also under NCCL and after PyTorch's own timeout."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hvdsafe.diagnosis import warnings
+from hvdsafe.diagnosis.refine import refine
+from hvdsafe.diagnosis.roles import Job
+from hvdsafe.frameworks.torch_groups import is_nccl_running
+from hvdsafe.model.causes import Cause
+from hvdsafe.model.state import Count, Failure, Phase
+from tests.unit.states import LIMITS, changed, state, verdict_on
+from tests.unit.test_gpus import HUNG, IDLE, PENDING, WAITS
+
+GLOO_TIMEOUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:129] Timed out waiting 300000ms for recv"
+TIMED_OUT = {"failure": Failure.ECHO, "failure_text": GLOO_TIMEOUT, "failed_at": 300.0}
+
+
+def member(rank, begun, place="python", now=600, **fields):
+    """`begun` is the count of the one group, or maps groups to their counts."""
+    counts = begun if isinstance(begun, dict) else {"all": begun}
+    listed = tuple(Count(group, count, place == "allreduce") for group, count in counts.items())
+    return state(rank, now, place, counts=listed, **fields)
+
+
+def outcome(verdict):
+    return verdict and (verdict.cause, verdict.culprits)
+
+
+@settings(derandomize=True, max_examples=200)
+@given(st.data(), st.integers(2, 6))
+def test_the_ranks_that_are_behind_are_blamed_wherever_the_others_wait(data, size):
+    behind = data.draw(st.sets(st.integers(0, size - 1), min_size=1, max_size=size - 1))
+    own, waiting = st.sampled_from(["python", "step"]), st.sampled_from(["python", "step", "allreduce"])
+    states = [
+        member(rank, 7 + (rank not in behind), data.draw(own if rank in behind else waiting)) for rank in range(size)
+    ]
+    assert outcome(verdict_on(600, states)) == (Cause.STUCK, tuple(sorted(behind)))
+    assert verdict_on(599, [changed(each, seen_at=599) for each in states]) is None
+
+
+def test_a_rank_that_waits_for_one_group_is_not_blamed_for_missing_another():
+    states = [member(0, {"low": 2}), member(1, {"low": 1, "high": 5}), member(2, {"high": 4})]
+    assert outcome(verdict_on(600, states)) == (Cause.STUCK, (2,))
+
+
+def test_a_rank_with_a_collective_under_way_can_still_owe_a_vote():
+    assert outcome(verdict_on(600, [member(0, 7, "barrier"), member(1, 8)])) == (Cause.STUCK, (1,))
+
+
+def test_a_step_and_a_barrier_at_the_same_count_are_a_mismatch():
+    states = [member(0, 8, "step"), member(1, 8, "step"), member(2, 8, "allreduce")]
+    assert outcome(verdict_on(600, states)) == (Cause.MISMATCH, (2,))
+
+
+def test_a_rank_that_ends_without_shutting_down_does_not_doom_another_group():
+    states = [member(0, {"pair": 8}, "step", now=30), member(1, {"pair": 7}, now=30)]
+    assert verdict_on(30, [*states, member(2, {}, trouble="vanished", now=30)]) is None
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        ((IDLE, PENDING, PENDING), (Cause.STUCK, (0,))),
+        ((HUNG, PENDING, PENDING), (Cause.GPU_HANG, (0,))),
+        ((PENDING, PENDING, PENDING), (Cause.UNKNOWN, ())),
+        ((WAITS, WAITS, HUNG), (Cause.GPU_HANG, (2,))),
+    ],
+)
+def test_under_nccl_being_behind_convicts_no_gpu(found, expected):
+    states = [member(rank, 7 if rank == 0 else 9, is_queued=True) for rank in range(3)]
+    assert outcome(refine(verdict_on(600, states), Job(600, states, LIMITS), dict(enumerate(found)))) == expected
+
+
+def test_under_nccl_a_collective_that_seems_to_finish_without_a_lost_rank_does_not_excuse_it():
+    states = [member(0, 9, now=620, is_queued=True, synced_at=20.0), member(1, {}, trouble="lost", is_queued=True)]
+    assert outcome(verdict_on(620, states)) == (Cause.UNREACHABLE, (1,))
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [([], None), ([(5, -1, 5)], False), ([(6, -1, 5)], None), ([(6, 5, 5)], False), ([(5, 5, 5), (7, 6, 5)], True)],
+)
+def test_the_flight_recorder_tells_whether_nccl_runs(groups, expected):
+    names = [f"last_{at}_collective" for at in ("enqueued", "started", "completed")]
+    statuses = {str(index): dict(zip(names, map(str, numbers))) for index, numbers in enumerate(groups)}
+    assert is_nccl_running(statuses) is expected
+
+
+@pytest.mark.parametrize(
+    ("missing", "cause"),
+    [
+        ({}, Cause.STUCK),
+        ({"progress_at": 299.0}, Cause.LATE),
+        ({"trouble": "stopped"}, Cause.FROZEN),
+        ({"trouble": "lost"}, Cause.UNREACHABLE),
+        ({"died_at": 300.0, "status": -15}, Cause.STUCK),  # torchrun was quicker
+        ({"trouble": "finished"}, Cause.EARLY_EXIT),
+        ({"trouble": "crashed"}, Cause.CRASH),
+    ],
+)
+def test_after_pytorchs_timeout_the_missing_rank_is_named(missing, cause):
+    states = [member(0, 8, now=300, **TIMED_OUT), member(1, 8, "step", now=300), member(2, 7, now=300, **missing)]
+    assert outcome(verdict_on(300, states)) == (cause, (2,))
+
+
+@pytest.mark.parametrize(
+    ("begun", "expected"), [(7, (Cause.STUCK, (1,))), (8, (Cause.UNKNOWN, ()))], ids=["behind", "level"]
+)
+def test_a_rank_that_nccls_watchdog_aborts_has_not_crashed(begun, expected):
+    nccl = {"now": 300, "is_queued": True, "wait_limit": 300.0}
+    states = [member(0, 8, died_at=300.0, status=-6, **nccl), member(1, begun, **nccl)]
+    verdict = verdict_on(300, states)
+    assert outcome(verdict) == expected
+    assert outcome(refine(verdict, Job(300, states, LIMITS), {1: PENDING})) == (Cause.UNKNOWN, ())
+    assert outcome(verdict_on(300, [changed(states[0], alive_at=290.0), states[1]])) == (Cause.CRASH, (0,))
+
+
+@pytest.mark.parametrize("error", ["RuntimeError: DataLoader timed out after 5 seconds", "TimeoutError: timed out"])
+def test_other_timeouts_are_the_ranks_own_exceptions(error):
+    raised = {"failure": Failure.EXCEPTION, "failure_text": error, "failed_at": 300.0}
+    states = [member(0, 8, now=300, **raised), member(1, 7, now=300)]
+    assert outcome(verdict_on(300, states)) == (Cause.EXCEPTION, (0,))
+
+
+def test_a_timeout_that_is_caught_ends_nothing():
+    caught = member(0, 8, now=300, last_error=GLOO_TIMEOUT, raised_at=300.0)
+    assert verdict_on(300, [caught, member(1, 7, now=300)]) is None
+    left = changed(caught, left_at=300.0, phase=Phase.FINALIZING)
+    assert verdict_on(300, [left, member(1, 7, now=300, alive_at=300.0)]) is None
+
+
+@pytest.mark.parametrize(
+    ("limit", "now", "alive_at", "warns"),
+    [(599, 1, 1, True), (600, 1, 1, False), (1800, 899, 899, False), (1800, 900, 900, True), (600, 400, 0, False)],
+)
+def test_the_warning_is_for_a_timeout_that_would_kill_a_spared_rank(limit, now, alive_at, warns):
+    states = [member(0, 8, "allreduce", now, wait_limit=limit), member(1, 7, now=now, alive_at=alive_at)]
+    assert bool(warnings.backend_timeout_warnings(Job(now, states, LIMITS))) == warns
