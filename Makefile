@@ -36,12 +36,12 @@ test: setup
 test-slow: setup
 	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py
 
-.venv-mpich/.ready: setup.cfg tools/requirements-torch.txt
+.venv-mpich/.ready: setup.cfg
 	@command -v micromamba >/dev/null || { echo "make test-mpich needs micromamba on PATH." >&2; exit 1; }
 	rm -rf .venv-mpich
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-mpich --channel conda-forge \
 		python=3.9 'horovod=0.28.1=cpu*' tensorflow-cpu=2.15 'pytorch=2.1.*=cpu*' mpich mpi4py pip
-	.venv-mpich/bin/pip install --quiet --editable . hypothesis -r tools/requirements-torch.txt
+	.venv-mpich/bin/pip install --quiet --editable . pytest hypothesis nvidia-cuda-runtime==13.5.76 nvidia-nvml-dev==13.5.79
 	@touch $@
 
 test-mpich: .venv-mpich/.ready
@@ -49,7 +49,7 @@ test-mpich: .venv-mpich/.ready
 
 .venv-torch/.ready: setup.cfg tools/requirements-torch.txt
 	$(or $(PYTHON),python3) -m venv .venv-torch
-	.venv-torch/bin/pip install --quiet --editable . torch==2.13.0 -r tools/requirements-torch.txt tensorboard wandb==0.28.0
+	.venv-torch/bin/pip install --quiet --editable . -r tools/requirements-torch.txt
 	@touch $@
 
 test-torch: .venv-torch/.ready .venv-mpich/.ready

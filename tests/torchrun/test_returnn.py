@@ -1,8 +1,12 @@
 """Unmodified RETURNN with its PyTorch back end, and the example's config."""
 
+import pytest
+
 from hvdsafe.drill.launch import local_torchrun
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived
+from tests.stacks.versions import RETURNN
 
+pytestmark = pytest.mark.skipif(not RETURNN, reason="this environment has no RETURNN")
 CONFIG = (ROOT / "examples/returnn-torch.config").read_text()
 HANG = """
 import os, threading

@@ -71,4 +71,4 @@ def test_torchrun_under_hvdsafe_run_is_refused(jobs):
 @needs_horovod
 def test_horovod_takes_over_from_a_process_group(run):
     report = assert_ended(run("uses_horovod_too", launcher=local_launcher(2), timeout=8), "stuck", [1])
-    assert 'allreduce.second"' in report["others"]
+    assert 'allreduce "second"' in report["others"]
