@@ -15,7 +15,9 @@ from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
 
 _KERAS = ("tensorflow.python.keras.callbacks", "keras.callbacks", "keras.src.callbacks", "tf_keras.src.callbacks")
-_optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+# These are needed on every step, where looking a member up or a weak dictionary would be most of the cost.
+_OPTIMIZER, _WITHOUT_TOOLKIT = Stage.OPTIMIZER, (int(Stage.UNKNOWN), int(Stage.OPTIMIZER))
+_optimizer_steps: dict[int, int] = {}  # by the optimizer's id
 
 
 def _note(stage: Stage, step: int = 0, epoch: int | None = None) -> None:
@@ -64,15 +66,20 @@ def _returnn_step_done(runner: Any, report_prefix: str, step: int, *_: Any, **__
 
 
 def _torch_step_done(optimizer: Any, *_: Any, **__: Any) -> None:
-    count = _optimizer_steps[optimizer] + 1 if optimizer in _optimizer_steps else _count_in_state(optimizer)
-    _optimizer_steps[optimizer] = count
-    _note(Stage.OPTIMIZER, count)
+    key = id(optimizer)
+    if key in _optimizer_steps:
+        _optimizer_steps[key] += 1
+    else:
+        weakref.finalize(optimizer, _optimizer_steps.pop, key, None)
+        _optimizer_steps[key] = 1
+        with debug.ignoring(Exception):  # PyTorch would raise it from the program's step
+            _optimizer_steps[key] = max(_count_in_state(optimizer), 0)
+    _note(_OPTIMIZER, _optimizer_steps[key])
 
 
 def _any_torch_step_done(optimizer: Any, *_: Any) -> None:
-    if recorder.header[layout.STAGE] in (Stage.UNKNOWN, Stage.OPTIMIZER):  # or else a toolkit counts
-        with debug.ignoring(Exception):  # PyTorch would raise it from the program's step
-            _torch_step_done(optimizer)
+    if recorder.header[layout.STAGE] in _WITHOUT_TOOLKIT:
+        _torch_step_done(optimizer)
 
 
 def _returnn_torch_trains(engine: Any) -> None:

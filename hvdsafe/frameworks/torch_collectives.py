@@ -59,17 +59,18 @@ class _Following:
     """What the hooks know while the backend is up."""
 
     def __init__(self) -> None:
-        self.calls: weakref.WeakKeyDictionary[Any, dict[str, _Call]] = weakref.WeakKeyDictionary()
+        self.calls: dict[tuple[int, str], _Call] = {}  # by the id of the group, which must not be kept alive
         self.group_of: dict[Activity, str] = {}
         self.pending: dict[int, Activity] = {}  # by the id of the Work, which takes no attribute
         self.is_ddp_step = False
         self.members = functools.lru_cache(maxsize=None)(recorder.note_members)
 
     def call(self, group: Any, name: str) -> _Call:
-        calls = self.calls.get(group) or self.calls.setdefault(group, {})
-        if name not in calls:
-            calls[name] = self._describe(group, name)
-        return calls[name]
+        key = (id(group), name)
+        if key not in self.calls:
+            self.calls[key] = self._describe(group, name)
+            weakref.finalize(group, self.calls.pop, key, None)
+        return self.calls[key]
 
     def _describe(self, group: Any, name: str) -> _Call:
         group_name, ranks = torch_groups.name_and_ranks(group)
@@ -160,16 +161,21 @@ def _describe_new_group(arguments: tuple[Any, ...]) -> Activity | None:
 
 def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
     following = _following
-    if following is None or recorder.thread.slot.current.doing is Doing.CALL:  # activation checkpointing nests them
+    if following is None or recorder.thread.slot.current.traits & layout.NATIVE:  # activation checkpointing nests them
         return None
     is_ddp_step, following.is_ddp_step = following.is_ddp_step, False
     return _DDP_BACKWARD if is_ddp_step else _BACKWARD
 
 
-def _expect_ddp_step(_: tuple[Any, ...]) -> Callable[[], None]:
-    if _following is not None:
-        _following.is_ddp_step = True
-    return lambda: None
+def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
+    """DDP calls it after each forward pass whose gradients it is going to average."""
+
+    def hook(*arguments: Any) -> None:
+        if _following is not None:
+            _following.is_ddp_step = True
+        original(*arguments)
+
+    return hooks.mark(hook, original)
 
 
 def _hook_collectives() -> None:
@@ -185,7 +191,7 @@ def _hook_collectives() -> None:
                 hooks.time_calls(dist.ProcessGroup, method, _leave_uncounted)
             setattr(dist.ProcessGroup, method, _issuing(getattr(dist.ProcessGroup, method), name))
     hooks.watch(importlib.import_module("torch.autograd"), "backward", _describe_backward, _BACKWARD)
-    hooks.time_calls(dist.Reducer, "prepare_for_backward", _expect_ddp_step)
+    dist.Reducer.prepare_for_backward = _expecting_ddp_step(dist.Reducer.prepare_for_backward)
     # The counts cover these too, so a version without them loses only their names.
     with debug.ignoring(*hooks.MISFITS):
         hooks.time_calls(dist.ProcessGroup, "_start_coalescing", _leave_uncounted)
