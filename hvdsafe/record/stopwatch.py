@@ -139,6 +139,8 @@ class Stopwatch:
         if sample is not None:
             if self.owner is words and sample.is_ended_by(activity, now):
                 self._publish(sample)
+            elif activity.traits & layout.REDUCES and not self._has_reduced:
+                self.abandon()  # it began with a broadcast of the first weights, or the like
             elif now - sample.began_at > self._patience:
                 self._patience *= 2  # the anchor does not come again, or the steps are long
                 self.abandon()

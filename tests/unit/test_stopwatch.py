@@ -70,3 +70,11 @@ def test_a_generators_time_does_not_depend_on_where_the_steps_cut_it(monkeypatch
         happen()
     assert [timed.total for timed in rank.steps] == [0.06] * 4
     assert sorted(timed.generators for timed in rank.steps) == [0.0, 0.045, 0.045, 0.045]
+
+
+def test_timing_begins_with_the_first_step_and_not_with_a_broadcast_before_it(monkeypatch):
+    rank = Rank(monkeypatch)
+    for activity in (Activity(Doing.COLLECTIVE, "broadcast", layout.COLLECTIVE), COMPILED, COMPILED):
+        rank.now += 50
+        rank.finish(activity)
+    assert [timed.total for timed in rank.steps] == [0.05]
