@@ -3,7 +3,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-slow test-mpich test-torch test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
+.PHONY: setup demo check test test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
 
 setup: .venv/.ready
 
@@ -53,8 +53,12 @@ test-mpich: .venv-mpich/.ready
 	@touch $@
 
 test-torch: .venv-torch/.ready .venv-mpich/.ready
-	.venv-torch/bin/python -m pytest tests/torchrun
-	.venv-mpich/bin/python -m pytest tests/torchrun -m "not slow"
+	.venv-torch/bin/python -m pytest tests/torchrun -m "not slow"
+	.venv-mpich/bin/python -m pytest tests/torchrun -m "portable"
+
+test-torch-slow: .venv-torch/.ready .venv-mpich/.ready
+	.venv-torch/bin/python -m pytest tests/torchrun -m "slow"
+	.venv-mpich/bin/python -m pytest tests/torchrun -m "not portable"
 
 .venv-cuda-gdb/.ready:
 	@command -v micromamba >/dev/null || { echo "make test-dumps needs micromamba on PATH." >&2; exit 1; }

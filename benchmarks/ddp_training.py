@@ -11,7 +11,6 @@ import time
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import hvdsafe
@@ -28,7 +27,6 @@ class Switch:
     def __init__(self):
         plain = [dict(vars(owner)) for owner in HOOKED]
         hvdsafe.init()
-        self._optimizer_hooks = dict(_global_optimizer_post_hooks)
         self._variants = [
             (owner, name, (before[name], hook))
             for owner, before in zip(HOOKED, plain)
@@ -39,8 +37,6 @@ class Switch:
     def set(self, is_on):
         for owner, name, variants in self._variants:
             setattr(owner, name, variants[is_on])
-        _global_optimizer_post_hooks.clear()
-        _global_optimizer_post_hooks.update(self._optimizer_hooks if is_on else {})
 
 
 def main(device_seconds):

@@ -40,6 +40,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def shut_down(self) -> None: ...
 
+    def await_all_ranks(self, options: Options) -> None:  # noqa: B027 - not every backend can
+        """Before `start`, in a job that has shut a backend down."""
+
     def start_again(self) -> None:  # noqa: B027 - most backends have nothing to do
         """`init` has been called while the backend is up."""
 

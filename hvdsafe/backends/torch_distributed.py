@@ -20,9 +20,9 @@ from hvdsafe.util.text import say
 from hvdsafe.votes.channel import World
 
 NO_STORE = "Its process group has no store for the ranks to meet in. Use the backend nccl or gloo."
-_LAUNCHED_ALONE = (
-    "It was started alone, and the other ranks may run without hvdsafe. Launch with torchrun, srun or mpirun, "
-    "or set RANK and WORLD_SIZE, or call hvdsafe.init() after init_process_group."
+_NOT_ALL_LAUNCHED = (
+    "Its process group has more ranks than the launcher has started, and the rest may run without hvdsafe. "
+    "Launch all ranks with torchrun, or call hvdsafe.init() after init_process_group."
 )
 _WITHOUT_STORE = ("mpi", "fake")
 _ECHO = re.compile(r"gloo/transport|ncclRemoteError|Watchdog caught collective|failed to pass monitoredBarrier")
@@ -47,8 +47,11 @@ class TorchBackend(Backend):
         self._init = init
         self.compute_stream = torch_groups.wait_for_compute_stream
 
-    def problem(self, is_launched_alone: bool) -> str:
-        """Why the ranks could not meet after this `init`; empty if they can."""
+    def problem(self, launched: int | None) -> str:
+        """Why the ranks could not meet after this `init`; empty if they can.
+
+        `launched` is the number of processes that are known to have hvdsafe, or None if the program itself has it.
+        """
         assert self._init is not None
         given = {
             **dict(zip(("backend", "init_method", "timeout", "world_size"), self._init.args)),
@@ -58,14 +61,17 @@ class TorchBackend(Backend):
             return NO_STORE
         size = given.get("world_size", -1)
         size = os.environ.get("WORLD_SIZE", "") if size == -1 else size
-        return _LAUNCHED_ALONE if is_launched_alone and str(size) != "1" else ""
+        is_larger = launched is not None and (int(size) > launched if str(size).isdigit() else launched == 1)
+        return _NOT_ALL_LAUNCHED if is_larger else ""
+
+    def await_all_ranks(self, options: Options) -> None:
+        self.start_again()
+        with debug.ignoring(TimeoutError):  # `start` says so
+            _new_world(options).exchange(None)
 
     def start(self, options: Options, meet: Meet, on_shutdown: Callable[[Callable[[], None]], None]) -> World:
         self.start_again()
-        c10d = sys.modules[C10D]
-        # Long enough for the monitor to report a rank that never comes.
-        patience = 2 * options.startup_timeout + 60
-        self._world = TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience)
+        self._world = _new_world(options)
         try:
             meet(self._world.rank, self._world.size, self._world.exchange)
         except TimeoutError as error:
@@ -99,6 +105,12 @@ class TorchBackend(Backend):
 
     def is_echo(self, error: BaseException) -> bool:
         return bool(_ECHO.search(str(error)))
+
+
+def _new_world(options: Options) -> TorchWorld:
+    c10d = sys.modules[C10D]
+    patience = options.startup_timeout + options.busy_timeout + 60  # the monitor reports a rank that never comes
+    return TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience)
 
 
 def intercept_init(on_init: Callable[[TorchBackend], bool]) -> None:

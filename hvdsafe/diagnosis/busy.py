@@ -40,7 +40,9 @@ def stalled_for(job: Job) -> float:
 
 
 def _limited(job: Job) -> list[RankState]:
-    """Without hooks, or after shutdown, progress cannot be seen."""
+    """Without hooks, after shutdown, or in a program that needs no init, progress cannot be seen."""
+    if all(state.phase is Phase.LOADING and state.limit.is_init_optional for state in job.present):
+        return []
     return [
         state
         for state in job.present

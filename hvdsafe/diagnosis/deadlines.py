@@ -79,7 +79,8 @@ def quiet_limit(job: Job) -> tuple[float, str]:
     if any(state.stopped for state in job.present) and not any(state.pace.starting for state in job.present):
         return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
     awaited = job.having(Role.ON_ITS_OWN, Role.UNDECIDED) or job.present
-    awaited = [state for state in awaited if not state.finished] or awaited
+    starting_again = [state for state in job.present if state.phase is Phase.INIT]
+    awaited = [state for state in awaited if not state.finished] or starting_again or awaited
     limit = max((state.limit.allowance, state.limit.allowance_reason) for state in awaited)
     if limit[0] > job.limits.timeout and _all_wait_in_different_places(job):
         return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
@@ -114,8 +115,13 @@ def _is_leaving(state: RankState) -> bool:
     return state.finished or state.phase >= Phase.EXITING
 
 
+def _is_before_init(state: RankState) -> bool:
+    """That may be its first, or the next after a shutdown."""
+    return state.phase is Phase.LOADING or (state.phase is Phase.RUNNING and state.process.left_at > NEVER)
+
+
 def blame_start(job: Job, why: str) -> Verdict:
-    absent = job.having(Role.LOST) + [state for state in job.present if state.phase is Phase.LOADING]
+    absent = job.having(Role.LOST) + list(filter(_is_before_init, job.present))
     absent = [state for state in job.present if state.stopped] or absent
     in_init = [state for state in job.present if state.phase is Phase.INIT]
     if len(absent) == len(job.states) - 1 > 1 and len(job.present) == 1:

@@ -35,6 +35,8 @@ class Job:
         self._all_owed = {name for names in set(self._owed.values()) for name in names.split(", ")}
         self._someone_owes_nothing = any(self.owed(state) == "" for state in self.present if state.work.collective)
         self.lags = counts.compare([state for state in states if not self.is_lost(state)])
+        behind = [state for state in states if state.rank in self.lags and self.lags[state.rank].is_behind]
+        self._all_behind_wait = all(state.work.doing in (Doing.COLLECTIVE, Doing.VOTE) for state in behind)
         self.roles = {state.rank: self._role(state) for state in states}
 
     def having(self, *roles: Role) -> list[RankState]:
@@ -86,8 +88,9 @@ class Job:
         if lag is None or is_plain:
             return None
         if lag.is_ahead:
-            # Outside a step it may have left an asynchronous collective running, and now owe another.
-            return Role.UNDECIDED if lag.is_behind and not work.collective else Role.WAITING
+            # Outside a step it may have left an asynchronous collective running, and now owe something else.
+            may_owe = not work.collective and (lag.is_behind or self._all_behind_wait)
+            return Role.UNDECIDED if may_owe else Role.WAITING
         if lag.is_behind:
             return Role.ON_ITS_OWN
         return Role.WAITING if work.collective and lag.has_joined_a_waiter else None

@@ -140,7 +140,7 @@ def note_error(error: BaseException) -> None:
 
 
 def time_calls(owner: object, name: str, begin: Callable[[tuple[Any, ...]], Callable[[], None]]) -> None:
-    """For calls that are no activity of their own. `begin` gets their arguments, and gives what to call after."""
+    """For calls that only the stopwatch needs. `begin` gets the positional arguments, and gives what to call after."""
     original = getattr(owner, name)
 
     def hook(*arguments: Any, **keywords: Any) -> Any:

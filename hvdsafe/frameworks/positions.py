@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import weakref
 from typing import Any
 
@@ -12,12 +11,19 @@ from hvdsafe.frameworks.late_hooks import Place
 from hvdsafe.record import layout
 from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug
 
 _KERAS = ("tensorflow.python.keras.callbacks", "keras.callbacks", "keras.src.callbacks", "tf_keras.src.callbacks")
-# These are needed on every step, where looking a member up or a weak dictionary would be most of the cost.
-_OPTIMIZER, _WITHOUT_TOOLKIT = Stage.OPTIMIZER, (int(Stage.UNKNOWN), int(Stage.OPTIMIZER))
-_optimizer_steps: dict[int, int] = {}  # by the optimizer's id
+_optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_BACKWARD, _WITHOUT_TOOLKIT = int(Stage.BACKWARD), (int(Stage.UNKNOWN), int(Stage.BACKWARD))  # quick to look up
+
+
+def count_backward_pass() -> None:
+    """For torch.distributed. A hook on its optimizers would keep torch.compile from compiling them."""
+    header = recorder.header
+    if header[layout.STAGE] in _WITHOUT_TOOLKIT:
+        header[layout.STAGE] = _BACKWARD
+        header[layout.OWN_STEP] += 1
+        header[layout.OWN_STEPS_SEEN] += 1
 
 
 def _note(stage: Stage, step: int = 0, epoch: int | None = None) -> None:
@@ -66,20 +72,9 @@ def _returnn_step_done(runner: Any, report_prefix: str, step: int, *_: Any, **__
 
 
 def _torch_step_done(optimizer: Any, *_: Any, **__: Any) -> None:
-    key = id(optimizer)
-    if key in _optimizer_steps:
-        _optimizer_steps[key] += 1
-    else:
-        weakref.finalize(optimizer, _optimizer_steps.pop, key, None)
-        _optimizer_steps[key] = 1
-        with debug.ignoring(Exception):  # PyTorch would raise it from the program's step
-            _optimizer_steps[key] = max(_count_in_state(optimizer), 0)
-    _note(_OPTIMIZER, _optimizer_steps[key])
-
-
-def _any_torch_step_done(optimizer: Any, *_: Any) -> None:
-    if recorder.header[layout.STAGE] in _WITHOUT_TOOLKIT:
-        _torch_step_done(optimizer)
+    count = _optimizer_steps[optimizer] + 1 if optimizer in _optimizer_steps else _count_in_state(optimizer)
+    _optimizer_steps[optimizer] = count
+    _note(Stage.OPTIMIZER, count)
 
 
 def _returnn_torch_trains(engine: Any) -> None:
@@ -128,9 +123,3 @@ def follow() -> None:
             *tf_step_count.PLACES,
         ]
     )
-
-
-@functools.lru_cache(maxsize=None)
-def follow_torch_optimizers() -> None:
-    """For a program without Horovod's optimizer."""
-    importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(_any_torch_step_done)

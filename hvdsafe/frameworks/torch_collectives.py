@@ -92,8 +92,6 @@ def follow(period: float) -> None:
     global _following
     following = _following = _following or _Following()
     reader.start(period, lambda: following.group_of.get(gate.slot.current) if gate.slot else None)
-    with debug.ignoring(*hooks.MISFITS):  # a report then counts calls
-        positions.follow_torch_optimizers()
 
 
 def stop_following() -> None:
@@ -130,18 +128,26 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
             following.pending[id(work)] = call.waiting
         return work
 
+    return _as_native_method(hook, original)
+
+
+def _as_native_method(hook: Any, original: Any) -> Callable[..., Any]:
+    """In a Python subclass, pybind takes the hook for an override. Only the frame's name keeps it from recursing."""
+    hook.__code__ = hook.__code__.replace(co_name=original.__name__)
     return hooks.mark(hook, original)
 
 
-def _leave_uncounted(arguments: tuple[Any, ...]) -> Callable[[], None]:
-    before = torch_groups.sequence_numbers(arguments[0]) if _following else {}
+def _uncounted(original: Callable[..., Any]) -> Callable[..., Any]:
+    def hook(group: Any, *arguments: Any, **keywords: Any) -> Any:
+        before = torch_groups.sequence_numbers(group) if _following else {}
+        try:
+            return original(group, *arguments, **keywords)
+        finally:
+            with debug.ignoring(KeyError):
+                for kind, number in torch_groups.sequence_numbers(group).items() if before else ():
+                    reader.uncounted[torch_groups.name_and_ranks(group)[0], kind] += number - before[kind]
 
-    def end() -> None:
-        with debug.ignoring(KeyError):
-            for kind, number in torch_groups.sequence_numbers(arguments[0]).items() if before else ():
-                reader.uncounted[torch_groups.name_and_ranks(arguments[0])[0], kind] += number - before[kind]
-
-    return end
+    return _as_native_method(hook, original)
 
 
 def _describe_wait(arguments: tuple[Any, ...]) -> Activity | None:
@@ -163,6 +169,7 @@ def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
     following = _following
     if following is None or recorder.thread.slot.current.traits & layout.NATIVE:  # activation checkpointing nests them
         return None
+    positions.count_backward_pass()
     is_ddp_step, following.is_ddp_step = following.is_ddp_step, False
     return _DDP_BACKWARD if is_ddp_step else _BACKWARD
 
@@ -179,7 +186,7 @@ def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _hook_collectives() -> None:
-    dist = importlib.import_module("torch.distributed")
+    dist: Any = importlib.import_module("torch.distributed")
     c10d, native = importlib.import_module(C10D), importlib.import_module("torch._C._distributed_c10d")
     torch_groups.is_default(None)  # raises where PyTorch keeps its groups in another way
     if hooks.is_hooked(native.Work.wait):
@@ -187,14 +194,16 @@ def _hook_collectives() -> None:
     hooks.watch(native.Work, "wait", _describe_wait, _UNREAD)
     for name, methods in {**_COLLECTIVES, **_UNCOUNTED}.items():
         for method in filter(vars(dist.ProcessGroup).__contains__, methods):
-            if name in _UNCOUNTED:
-                hooks.time_calls(dist.ProcessGroup, method, _leave_uncounted)
-            setattr(dist.ProcessGroup, method, _issuing(getattr(dist.ProcessGroup, method), name))
-    hooks.watch(importlib.import_module("torch.autograd"), "backward", _describe_backward, _BACKWARD)
+            original = getattr(dist.ProcessGroup, method)
+            setattr(dist.ProcessGroup, method, _issuing(_uncounted(original) if name in _UNCOUNTED else original, name))
+    autograd = importlib.import_module("torch.autograd")
+    hooks.watch(autograd, "backward", _describe_backward, _BACKWARD)
+    # TorchScript knows that function by its identity.
+    importlib.import_module("torch.jit._builtins")._register_builtin(autograd.backward, "aten::backward")
     dist.Reducer.prepare_for_backward = _expecting_ddp_step(dist.Reducer.prepare_for_backward)
     # The counts cover these too, so a version without them loses only their names.
     with debug.ignoring(*hooks.MISFITS):
-        hooks.time_calls(dist.ProcessGroup, "_start_coalescing", _leave_uncounted)
+        dist.ProcessGroup._start_coalescing = _uncounted(dist.ProcessGroup._start_coalescing)
         hooks.watch(dist, "_broadcast_coalesced", functools.partial(_describe_for_ddp, "broadcast"), _UNREAD)
         hooks.watch(
             dist, "_verify_params_across_processes", functools.partial(_describe_for_ddp, "DDP's set-up"), _UNREAD

@@ -155,6 +155,7 @@ class Limit(NamedTuple):
     excused_until: float = NEVER  # when that limit runs out
     overdue: str = ""  # the hard deadline that it has passed
     gpu_is_overdue: bool = False  # that deadline is one of cuda_synchronize
+    is_init_optional: bool = False  # the program may do all its work without a backend
     rescue_seconds: float = 0.0  # what its rescue function gets; 0 if it has none
 
 

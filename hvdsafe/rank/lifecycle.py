@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 import os
 import sys
@@ -14,13 +13,11 @@ from hvdsafe import options as option_table
 from hvdsafe.backends import horovod, torch_distributed
 from hvdsafe.backends.mpi import MpiBackend
 from hvdsafe.errors import OptionError, UsageError
-from hvdsafe.frameworks import late_hooks
-from hvdsafe.rank import resumption
+from hvdsafe.rank import interception, resumption
 from hvdsafe.rank.session import session
+from hvdsafe.record.writer import recorder
 from hvdsafe.util import values
 from hvdsafe.util.spawn import OWNER_VARIABLE
-
-_is_run_by_command = False
 
 
 def init(
@@ -87,37 +84,6 @@ def _init_torch(comm: Any, process_sets: Any, config: object, options: dict[str,
 _BACKENDS = {"horovod": _init_horovod, "mpi": _init_mpi, "torch": _init_torch}
 
 
-def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
-    """Returns whether it has started the backend."""
-    if session.is_up and session.backend_name != backend.name:
-        return False
-    problem = backend.problem(is_launched_alone=_is_run_by_command and launcher.rank_and_size()[1] == 1)
-    if problem:
-        _step_aside(problem)
-        return False
-    session.start(backend)
-    return True
-
-
-def _on_spawn(*_: Any, **__: Any) -> None:
-    if session.backend_name is None:
-        _step_aside("It starts its workers itself, with torch.multiprocessing. Call hvdsafe.init() in each worker.")
-
-
-def _step_aside(problem: str) -> None:
-    """A process that never gets through init would be ended for that."""
-    if session.is_supervised():
-        launcher.warn_once(f"this process is not protected. {problem}")
-        session.stop_protection()
-
-
-@functools.lru_cache(maxsize=None)
-def _intercept_backends() -> None:
-    horovod.intercept_init(session.start)
-    torch_distributed.intercept_init(_on_init_process_group)
-    late_hooks.install([late_hooks.Place("torch.multiprocessing.spawn", "ProcessContext", "__init__", _on_spawn)])
-
-
 def protect(*, config: object = None, **options: object) -> None:
     """Protects this process from now on, and makes a later `hvd.init()` or `init_process_group()` call `init`.
 
@@ -129,26 +95,34 @@ def protect(*, config: object = None, **options: object) -> None:
             "hvdsafe does not support elastic Horovod, where a failed rank is replaced and the job goes on. "
             "Launch with a fixed number of ranks, or set HVDSAFE_ENABLED=false."
         )
-    if not any(name in sys.modules or importlib.util.find_spec(name) for name in ("horovod", "torch")):
+    if not _is_installed("horovod") and not _is_installed("torch"):
         raise UsageError("Horovod cannot be imported, and neither can PyTorch. Install one in this environment.")
     resumption.follow_under_retry(is_enabled)
-    _intercept_backends()
+    interception.install()
     session.take_options(config, options)
     # A config is also read by loader processes and by tools that never call hvd.init(). Those may idle for hours.
     if launcher.rank_and_size()[1] > 1 and OWNER_VARIABLE not in os.environ:
-        session.protect()
+        _protect_before_init()
+
+
+def _protect_before_init() -> None:
+    session.protect()
+    recorder.note_facts(is_init_optional="horovod" not in sys.modules and _is_installed("torch"))
+
+
+def _is_installed(package: str) -> bool:
+    return package in sys.modules or importlib.util.find_spec(package) is not None
 
 
 def protect_at_once() -> bool:
     """For `hvdsafe run`, which knows that this process is the rank. Returns whether it is protected."""
-    global _is_run_by_command
-    _is_run_by_command = True
+    interception.note_run_by_command()
     if launcher.is_elastic():
         if session.check_options(None, {}).enabled:
             launcher.warn_once("elastic Horovod is not supported, so this job runs unprotected.")
         return False
     protect()
-    session.protect()
+    _protect_before_init()
     return session.is_supervised()
 
 

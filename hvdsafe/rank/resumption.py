@@ -109,7 +109,7 @@ class _Witness(checkpoints.Listener):
         counted = recorder.header[layout.STEPS] or self._optimizer_steps
         if counted:
             return counted
-        if recorder.header[layout.STAGE] == Stage.OPTIMIZER:
+        if recorder.header[layout.STAGE] == Stage.BACKWARD:
             return recorder.header[layout.OWN_STEPS_SEEN]
         is_alone = launcher.rank_and_size()[1] == 1  # then a compiled step has no reduction
         counters = (layout.REDUCTIONS, layout.LOCAL_CALLS) if is_alone else (layout.REDUCTIONS,)

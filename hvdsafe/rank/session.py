@@ -37,6 +37,7 @@ from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
 from hvdsafe.votes.channel import Channel
 
+_RANK_VARIABLE = "_HVDSAFE_RANK_PID"  # set while a backend is up
 _VERDICT_WAIT = 20.0  # beyond callback_timeout; the monitor normally ends the process long before
 
 
@@ -67,6 +68,10 @@ class Session(endings.Listener):
 
     def is_supervised(self) -> bool:
         return self._protection is not None and self._protection.is_active
+
+    def is_helper_of_a_rank(self) -> bool:
+        """Other ranks that a rank starts are not, since it starts those before its own init."""
+        return os.environ.get(_RANK_VARIABLE, str(os.getpid())) != str(os.getpid())
 
     # Options and protection.
 
@@ -146,6 +151,8 @@ class Session(endings.Listener):
     def start(self, backend: Backend) -> None:
         if self._backend is not None and self._backend.gives_way and type(backend) is not type(self._backend):
             self.shut_down()
+        if self._has_shut_down:
+            self._await_all_ranks(backend)
         self.protect()
         self._stop_signal.listen(self.options.stop_signal)
         if self._backend is not None and self.is_up:
@@ -158,6 +165,14 @@ class Session(endings.Listener):
         if self._protection is not None and not faulthandler.is_enabled():
             faulthandler.enable(2)  # after MPI, whose own crash handlers then still run
         recorder.note_facts(phase=Phase.RUNNING)
+
+    def _await_all_ranks(self, backend: Backend) -> None:
+        """The monitors of the last init can still see a rank that works before it comes. New ones could not."""
+        recorder.note_facts(phase=Phase.INIT)
+        try:
+            backend.await_all_ranks(self.options)
+        finally:
+            recorder.note_facts(phase=Phase.RUNNING)
 
     def _start_backend(self, backend: Backend) -> None:
         self._backend = backend
@@ -178,6 +193,7 @@ class Session(endings.Listener):
             world, self.is_supervised, self._end_alone, self._on_mismatch, tensorflow.is_end_of_data
         )
         channel.use(self._channel)
+        os.environ[_RANK_VARIABLE] = str(os.getpid())
 
     def _meet(self, rank: int, size: int, exchange: Exchange) -> None:
         if launcher.is_elastic():
@@ -205,6 +221,7 @@ class Session(endings.Listener):
             real_shutdown()
             return
         channel.use(None)
+        os.environ.pop(_RANK_VARIABLE, None)
         self._has_shut_down, self._unclosed = True, closing
         if recorder.facts.failure is Failure.NONE:
             closing.await_deferred()

@@ -11,9 +11,15 @@ class Stage(enum.IntEnum):
     EVALUATION = 2
     BETWEEN_STEPS = 3  # of an epoch, such as in the callbacks at its end
     OPTIMIZER = 4  # only the optimizer's count is known
+    BACKWARD = 5  # only the number of backward passes is known
 
 
-_STEP_NAMES = {Stage.TRAINING: "step", Stage.EVALUATION: "evaluation step", Stage.OPTIMIZER: "optimizer step"}
+_STEP_NAMES = {
+    Stage.TRAINING: "step",
+    Stage.EVALUATION: "evaluation step",
+    Stage.OPTIMIZER: "optimizer step",
+    Stage.BACKWARD: "backward pass",
+}
 
 
 def in_words(stage: int, epoch: int, step: int) -> str:

@@ -7,6 +7,7 @@ import pytest
 from tests.jobs.harness import assert_ended, assert_finished, assert_survived
 
 
+@pytest.mark.portable
 def test_a_hang_inside_the_backward_pass(run):
     outcome = run("hangs_in_the_backward_pass", ranks=3)
     report = assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")
@@ -25,6 +26,7 @@ def test_asynchronous_collectives_and_subgroups(run, program, culprit):
     assert [entry["role"] for entry in report["ranks"]].count("waiting") >= 1
 
 
+@pytest.mark.portable
 def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(run):
     report = assert_ended(run("has_fewer_batches", ranks=3), "mismatch", [2], status=1)
     assert "ranks 0-1 are in backward() with DDP's all_reduce, but rank 2 is in barrier" in report["why"]
@@ -42,6 +44,7 @@ def test_a_slow_loader_is_spared_and_a_hung_one_is_not(run):
     assert "survived" in outcome.log
 
 
+@pytest.mark.portable
 def test_torch_compile_gives_the_same_graphs_and_results(run, jobs):
     plain = run("trains_compiled", bare=True)
     assert_finished(plain, jobs)
@@ -51,6 +54,7 @@ def test_torch_compile_gives_the_same_graphs_and_results(run, jobs):
     assert "/hvdsafe/" not in protected.log
 
 
+@pytest.mark.portable
 def test_votes_leave_the_programs_groups_alone(run, jobs):
     outcome = run("votes", bare=True, ranks=3, timeout=30)
     assert_survived(outcome, jobs)

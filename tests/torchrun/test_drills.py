@@ -11,17 +11,21 @@ def assert_passed(result):
     assert result.returncode == 0 and result.stdout.startswith("passed"), result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("drill", FAULTS)
+def drills(mark, names):
+    return pytest.mark.parametrize("drill", [pytest.param(name, marks=[mark] * (name in names)) for name in FAULTS])
+
+
+@drills(pytest.mark.portable, {"stuck", "frozen", "exception", "crash", "early_exit"})
 def test_on_one_host(jobs, drill):
     assert_passed(jobs.command("drill", drill, "--backend=torch"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("drill", FAULTS)
+@drills(pytest.mark.slow, set(FAULTS) - {"stuck"})
 def test_on_two_hosts(jobs, hosts, drill):
     assert_passed(jobs.command("drill", drill, "--backend=torch", "--", *hosts.torchruns()))
 
 
+@pytest.mark.slow
 def test_with_the_users_own_torchrun_command(jobs):
     assert_passed(
         jobs.command("drill", "exception", "--", beside_python("torchrun"), "--standalone", "--nproc-per-node=2")

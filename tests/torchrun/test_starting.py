@@ -5,7 +5,7 @@ import re
 import pytest
 
 from hvdsafe.drill.launch import beside_python, local_launcher, local_torchrun
-from tests.jobs.harness import assert_ended, assert_finished
+from tests.jobs.harness import assert_ended, assert_finished, assert_survived
 from tests.stacks.versions import HOROVOD
 
 needs_horovod = pytest.mark.skipif(not HOROVOD, reason="this environment has no Horovod, and no mpirun")
@@ -15,7 +15,7 @@ SRUN = 'export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2; SLURM_PROCID=0 "$@" & SLU
 
 def test_init_after_the_process_group(run):
     outcome = run("inits_after_the_process_group", bare=True, timeout=None, env={"HVDSAFE_TIMEOUT": "3"})
-    assert "(optimizer step 4" in assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")["where"]
+    assert "(backward pass 4" in assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")["where"]
     assert outcome.log.count("imported: []") == 2
 
 
@@ -24,6 +24,7 @@ def test_init_before_the_process_group_says_what_to_do(run):
     assert (outcome.status, outcome.survivors) == (1, []) and "or hvdsafe.protect() before it" in outcome.log
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("launcher", ["srun's variables", pytest.param("mpirun", marks=needs_horovod)])
 def test_without_torchrun(run, launcher):
     command = local_launcher(2) if launcher == "mpirun" else ["sh", "-c", SRUN, "srun"]
@@ -33,10 +34,28 @@ def test_without_torchrun(run, launcher):
 
 
 def test_a_second_process_group_is_protected_too(run):
-    assert_ended(run("starts_twice", bare=True), "stuck", [1], status=1, frame="block_for_ever")
+    outcome = run("starts_twice", "works", bare=True)
+    assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")
+    assert "survived" in outcome.log
 
 
-@pytest.mark.parametrize("hangs", [2, 3])
+@pytest.mark.slow
+def test_a_hang_between_two_process_groups(run):
+    assert_ended(run("starts_twice", "hangs", bare=True), "init_timeout", [1], status=1, frame="block_for_ever")
+
+
+@pytest.mark.slow
+def test_groups_that_are_not_those_of_training(run, jobs):
+    outcome = run("has_unusual_groups", bare=True)
+    assert_finished(outcome, jobs)
+    assert "assigned to a job of 1" not in jobs.debug_log.read_text()
+
+
+def test_a_program_without_a_process_group_may_compute_for_ever(run, jobs):
+    assert_survived(run("needs_no_process_group", startup_timeout=2, busy_timeout=2, ranks=1), jobs)
+
+
+@pytest.mark.parametrize("hangs", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_each_restart_has_its_own_report(run, hangs):
     # Without this, Gloo in PyTorch 2.13 may dial the addresses of the attempt before, with or without hvdsafe.
     env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -47,18 +66,21 @@ def test_each_restart_has_its_own_report(run, hangs):
     assert hangs == 2 or outcome.reports[2]["job"] in outcome.log[outcome.log.index("Root Cause") :]
 
 
+@pytest.mark.portable
 def test_a_rank_can_signal_torchrun_as_its_parent(run):
     outcome = run("stops_torchrun", timeout="1m")
     assert (outcome.reports, outcome.survivors, outcome.log.count("interrupted")) == ([], [], 2), outcome.log
 
 
+@pytest.mark.slow
 def test_workers_of_torch_multiprocessing_protect_themselves(run):
     assert_ended(run("spawns_its_workers", "protected", bare=True, launcher=[]), "stuck", [1], status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [("spawns_its_workers", "unprotected"), ("starts_the_other_rank_itself",)])
 def test_a_program_that_is_its_own_launcher_is_left_alone(run, jobs, program):
-    outcome = run(*program, launcher=[], startup_timeout=None, busy_timeout=None)
+    outcome = run(*program, launcher=[])
     assert_finished(outcome, jobs)
     assert outcome.log.count("this process is not protected") == 1
 
@@ -68,6 +90,7 @@ def test_torchrun_under_hvdsafe_run_is_refused(jobs):
     assert result.returncode == 2 and "torchrun ... -m hvdsafe run train.py" in result.stderr
 
 
+@pytest.mark.portable
 @needs_horovod
 def test_horovod_takes_over_from_a_process_group(run):
     report = assert_ended(run("uses_horovod_too", launcher=local_launcher(2), timeout=8), "stuck", [1])

@@ -49,6 +49,11 @@ def test_a_rank_with_a_collective_under_way_can_still_owe_a_vote():
     assert outcome(verdict_on(600, [member(0, 7, "barrier"), member(1, 8)])) == (Cause.STUCK, (1,))
 
 
+def test_a_rank_with_a_collective_under_way_can_still_owe_a_message():
+    receiving = state(1, 600, "allreduce", name="recv", counts=(Count("all", 7),))
+    assert outcome(verdict_on(600, [member(0, 8), receiving, member(2, 8, "allreduce")])) == (Cause.STUCK, (0,))
+
+
 def test_a_step_and_a_barrier_at_the_same_count_are_a_mismatch():
     states = [member(0, 8, "step"), member(1, 8, "step"), member(2, 8, "allreduce")]
     assert outcome(verdict_on(600, states)) == (Cause.MISMATCH, (2,))

@@ -55,10 +55,7 @@ def _bystanders_imported():
 def inits_after_the_process_group():
     trainer = Trainer()
     hvdsafe.init()
-    optimizer = torch.optim.SGD(trainer.layers.parameters(), 0.1)
-    for _ in range(4):
-        trainer.train(1)
-        optimizer.step()
+    trainer.train(4)
     tell("imported:", _bystanders_imported())
     block_for_ever() if rank == 1 else trainer.train()
 
@@ -146,6 +143,10 @@ def _natively_reduce(value):
     return tensor
 
 
+def _backward_in_a_script(loss: torch.Tensor):
+    torch.autograd.backward([loss])
+
+
 def trains_compiled():
     from torch._dynamo.utils import counters
 
@@ -162,6 +163,15 @@ def trains_compiled():
         return total
 
     losses = [step(torch.full((2, 64), rank + 1.0)).item() for _ in range(4)]
+
+    class SignDescent(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weights in self.param_groups[0]["params"]:
+                weights.sub_(0.01 * weights.grad.sign())
+
+    torch.compile(SignDescent(trainer.layers.parameters(), {}).step, backend="aot_eager")()
+    torch.jit.script(_backward_in_a_script)
     if rank == 0:
         tell("result:", losses, trainer.weight, "graphs:", counters["stats"]["unique_graphs"])
 
@@ -195,15 +205,62 @@ def votes():
     tell("voted")
 
 
-def starts_twice():
+def starts_twice(fate):
+    """Between its two process groups, rank 1 works or hangs."""
     hvdsafe.protect()
     for attempt in range(2):
         Trainer(init_method=f"file://{os.getcwd()}/store-{attempt}", rank=rank, world_size=2).train()
+        hvdsafe.init(startup_timeout=3)
         hvdsafe.barrier()
         if attempt == 1 and rank == 1:
+            tell("survived")
             block_for_ever()
         dist.barrier()
         dist.destroy_process_group()
+        if rank == 1:
+            block_for_ever() if fate == "hangs" else compute(2 * LONG)
+
+
+def _saves_now_and_then(orders):
+    hvdsafe.protect()  # as when the main module is imported again
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.barrier()
+    dist.barrier()
+    orders.send(orders.recv())
+
+
+def has_unusual_groups():
+    """A helper with a group of its own, a subclass of ProcessGroup, and a group that is aborted."""
+    hvdsafe.protect()
+    trainer = Trainer()
+    ours, theirs = torch.multiprocessing.Pipe()
+    helper = torch.multiprocessing.get_context("spawn").Process(target=_saves_now_and_then, args=[theirs])
+    helper.start()
+
+    class Counting(dist.ProcessGroup):
+        def allreduce(self, *arguments):
+            return super().allreduce(*arguments)
+
+    for call in (Counting(0, 1).allreduce, Counting(0, 1).broadcast):
+        try:
+            call([torch.ones(1)])
+        except RuntimeError as error:  # it has no backend
+            assert not isinstance(error, RecursionError)
+    for _ in range(100):
+        time.sleep(LONG / 50)
+        trainer.train(1)
+    ours.send("save")
+    assert ours.recv() == "save"
+    helper.join(60)
+    if hasattr(dist.distributed_c10d, "_abort_process_group"):
+        del trainer
+        dist.distributed_c10d._abort_process_group()
+        Trainer(init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2).train()
+        hvdsafe.barrier()
+
+
+def needs_no_process_group():
+    compute(LONG)
 
 
 class Examples(torch.utils.data.Dataset):

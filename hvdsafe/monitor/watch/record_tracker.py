@@ -103,7 +103,9 @@ class RecordTracker:
         self.limit = self._hard_limits(now, reading, sections)
         if options.timeout.auto and self.is_warm and self._active_at() != active_before:
             self._learn(work_before, max(self.pace.step - step_before, 0), quiet=now - active_before)
-        self.limit = self._with_allowance(reading, options)._replace(rescue_seconds=reading.facts.rescue_seconds)
+        self.limit = self._with_allowance(reading, options)._replace(
+            rescue_seconds=reading.facts.rescue_seconds, is_init_optional=reading.facts.is_init_optional
+        )
 
     def events(self, now: float) -> tuple[Event, ...]:
         return tuple(Event(round(now - at, 3), name) for at, name in self._events.copy())

@@ -1,0 +1,54 @@
+"""Decides what the program's own `hvd.init()` or `init_process_group()` means for hvdsafe."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from hvdsafe import launcher
+from hvdsafe.backends import horovod, torch_distributed
+from hvdsafe.frameworks import late_hooks
+from hvdsafe.rank.session import session
+
+_is_run_by_command = False
+
+
+def note_run_by_command() -> None:
+    """Under `hvdsafe run`, only the processes that the launcher has started have hvdsafe."""
+    global _is_run_by_command
+    _is_run_by_command = True
+
+
+def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
+    """Returns whether it has started the backend."""
+    if session.is_up and session.backend_name != backend.name:
+        return False
+    if session.is_helper_of_a_rank() and not _is_run_by_command:
+        return False  # such as one that saves checkpoints, and idles in between
+    if not torch_distributed.is_initialized():
+        session.shut_down()  # the last group may have been aborted, which no hook sees
+    problem = backend.problem(launched=launcher.rank_and_size()[1] if _is_run_by_command else None)
+    if problem:
+        _step_aside(problem)
+        return False
+    session.start(backend)
+    return True
+
+
+def _on_spawn(*_: Any, **__: Any) -> None:
+    if session.backend_name is None:
+        _step_aside("It starts its workers itself, with torch.multiprocessing. Call hvdsafe.init() in each worker.")
+
+
+def _step_aside(problem: str) -> None:
+    """A process that never gets through init would be ended for that."""
+    if session.is_supervised():
+        launcher.warn_once(f"this process is not protected. {problem}")
+        session.stop_protection()
+
+
+@functools.lru_cache(maxsize=None)
+def install() -> None:
+    horovod.intercept_init(session.start)
+    torch_distributed.intercept_init(_on_init_process_group)
+    late_hooks.install([late_hooks.Place("torch.multiprocessing.spawn", "ProcessContext", "__init__", _on_spawn)])
