@@ -32,6 +32,8 @@ def cells(event, outcome, seconds):
         return ["survives" if outcome.status == 0 else "killed", "", ""]
     root_cause = re.search(r"Root Cause.*?rank +: (\d+)", outcome.log, re.S)
     named = "none" if root_cause is None else "the culprit" if int(root_cause[1]) == CULPRIT else "a waiting rank"
+    if outcome.reports:
+        named = "the culprit" if outcome.reports[0]["culprits"] == [CULPRIT] else "another"
     has_stack = f"in {FAULTS[event].act.__name__}" in outcome.log or "in block_for_ever" in outcome.log
     return ["never" if seconds is None else f"{seconds:.1f} s", named, "yes" if has_stack else "no"]
 

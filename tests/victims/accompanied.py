@@ -42,6 +42,8 @@ def runs(events, ranks, companies, plain=""):
     places = {event: FAULTS[event].place if event in FAULTS else "step" for event in acts}
     own_company = list(filter(None, companies.split(",")[rank].split("+")))
     if "start" in places.values():
+        # The time to the job's end is measured from the event, and must not include the other ranks' slow import.
+        importlib.import_module({"mpi": "mpi4py", "distributed": "torch"}.get(RUNS_ON, f"horovod.{RUNS_ON}"))
         company.start(own_company)
         happen(events)
     if plain:
