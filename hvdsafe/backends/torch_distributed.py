@@ -25,7 +25,9 @@ _NOT_ALL_LAUNCHED = (
     "Launch all ranks with torchrun, or call hvdsafe.init() after init_process_group."
 )
 _WITHOUT_STORE = ("mpi", "fake")
-_ECHO = re.compile(r"gloo/transport|ncclRemoteError|Watchdog caught collective|failed to pass monitoredBarrier")
+_ECHO = re.compile(
+    r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective|failed to pass monitoredBarrier"
+)
 
 
 def is_initialized() -> bool:

@@ -16,6 +16,7 @@ from hvdsafe.util.text import name_ranks
 # As Gloo, NCCL, Work.wait, monitored_barrier and PyTorch's stores put it. A DataLoader has a timeout too.
 _TIMED_OUT = re.compile(
     r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out!|failed to pass monitoredBarrier"
+    r"|Application timeout caused"
     r"|Dist(Store|Network)Error.*[Tt]imed? ?out|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
 )
 

@@ -122,6 +122,19 @@ def test_a_rank_that_nccls_watchdog_aborts_has_not_crashed(begun, expected):
     assert outcome(verdict_on(300, [changed(states[0], alive_at=290.0), states[1]])) == (Cause.CRASH, (0,))
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError: Application timeout caused pair closure",
+        "RuntimeError: [Rank 0]: Rank 1 failed to pass monitoredBarrier in 2000 ms",
+        "DistBackendError: [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)",
+    ],
+)
+def test_pytorchs_timeout_has_several_wordings(error):
+    states = [member(0, 8, now=300, **{**TIMED_OUT, "failure_text": error}), member(1, 7, now=300)]
+    assert outcome(verdict_on(300, states)) == (Cause.STUCK, (1,))
+
+
 @pytest.mark.parametrize("error", ["RuntimeError: DataLoader timed out after 5 seconds", "TimeoutError: timed out"])
 def test_other_timeouts_are_the_ranks_own_exceptions(error):
     raised = {"failure": Failure.EXCEPTION, "failure_text": error, "failed_at": 300.0}
