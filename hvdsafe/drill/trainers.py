@@ -43,13 +43,17 @@ class _Horovod(Trainer):
             hvd.init()
         else:
             hvdsafe.init(backend="horovod", **options)
-        framework = importlib.import_module(hvd.__name__.split(".")[1])
-        if framework.__name__ == "torch" or framework.executing_eagerly():
-            return lambda: hvd.allreduce(framework.ones(4))
-        # TensorFlow 1. It is fed, because the allreduce of a constant can be folded away.
-        gradients = framework.compat.v1.placeholder(framework.float32)
-        average, session = hvd.allreduce(gradients), framework.compat.v1.Session()
-        return lambda: session.run(average, {gradients: 1.0})
+        return allreduce_step(hvd)
+
+
+def allreduce_step(hvd: Any) -> Step:
+    framework = importlib.import_module(hvd.__name__.split(".")[1])
+    if framework.__name__ == "torch" or framework.executing_eagerly():
+        return lambda: hvd.allreduce(framework.ones(4))
+    # TensorFlow 1. It is fed, because the allreduce of a constant can be folded away.
+    gradients = framework.compat.v1.placeholder(framework.float32)
+    average, session = hvd.allreduce(gradients), framework.compat.v1.Session()
+    return lambda: session.run(average, {gradients: 1.0})
 
 
 class _Mpi(Trainer):

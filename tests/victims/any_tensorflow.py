@@ -13,7 +13,7 @@ from common import LONG, main, rank, tell
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute
-from hvdsafe.drill.job import training_step
+from hvdsafe.drill.trainers import allreduce_step
 from hvdsafe.record import layout
 from hvdsafe.record.writer import recorder
 
@@ -151,7 +151,7 @@ def devices_are_chosen_after_init(path):
         config.list_physical_devices("CPU")[0], [config.VirtualDeviceConfiguration()] * 2
     )
     tf.config.threading.set_intra_op_parallelism_threads(1)
-    train = training_step(hvd)
+    train = allreduce_step(hvd)
     train()
     assert hvdsafe.agree(rank == 0).out_of_data == (1,)
     train()
@@ -201,7 +201,7 @@ def hooks_do_not_fit(used):
     del BaseSession._Callable, BaseSession._make_callable_from_options  # as in a version that has none
     v1.disable_eager_execution() if used == "used" else v1.enable_eager_execution()
     hvdsafe.init()
-    train = training_step(hvd)
+    train = allreduce_step(hvd)
     for _ in range(3):
         train()
         hvdsafe.step()
