@@ -26,7 +26,8 @@ _NOT_ALL_LAUNCHED = (
 )
 _WITHOUT_STORE = ("mpi", "fake")
 _ECHO = re.compile(
-    r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective|failed to pass monitoredBarrier"
+    r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective"
+    r"|failed to pass monitoredBarrier"
 )
 
 

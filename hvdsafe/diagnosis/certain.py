@@ -119,8 +119,8 @@ def first_trouble(job: Job) -> Verdict | None:
             final=True,
             status=status,
         )
-    if _maybe_killed(first) and job.now - at < TOGETHER:
-        return None
+    if _maybe_killed(first) and job.now - at < TOGETHER and not all(state.dead for state in job.states):
+        return None  # the same hand may be about to kill the rest
     alike = [
         state for state in troubled if _signature(state) == _signature(first) and state.process.died_at - at <= TOGETHER
     ]

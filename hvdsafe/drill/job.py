@@ -43,8 +43,11 @@ def main() -> None:
             yield step
 
     trainer = TRAINERS[given.backend](Setting(given.framework, given.group_timeout))
+    options = dict(option.split("=", 1) for option in given.option)
+    if not given.plain:
+        trainer.protect_early(options)
     fail_at("start", given.step)
-    train = trainer.start(None if given.plain else dict(option.split("=", 1) for option in given.option))
+    train = trainer.start(None if given.plain else options)
     needs_iterate = fault is not None and fault.place == "input" and not given.plain
     for step in hvdsafe.iterate(batches()) if needs_iterate else batches():
         fail_at("step", step)

@@ -28,6 +28,9 @@ class Trainer(abc.ABC):
     def __init__(self, setting: Setting) -> None:  # noqa: B027 - plain MPI imports nothing
         pass
 
+    def protect_early(self, options: dict[str, Any]) -> None:  # noqa: B027 - mpirun ends an unprotected rank itself
+        """Before anything can hang."""
+
     @abc.abstractmethod
     def start(self, options: dict[str, Any] | None) -> Step:
         """Without `options`, it runs without hvdsafe."""
@@ -66,6 +69,9 @@ class _Torch(Trainer):
     def __init__(self, setting: Setting) -> None:
         self._torch = importlib.import_module("torch")
         self._timeout = datetime.timedelta(seconds=setting.group_timeout)
+
+    def protect_early(self, options: dict[str, Any]) -> None:
+        hvdsafe.protect(**options)  # torchrun ends no rank on another host
 
     def start(self, options: dict[str, Any] | None) -> Step:
         torch, (rank, size) = self._torch, launcher.rank_and_size()

@@ -16,12 +16,15 @@ exec ip netns exec {prefix}$host unshare --uts --mount sh -c "hostname $host
     mount --bind {folder}/hosts-$host /etc/hosts; mount --bind {folder}/on-$host {folder}/reports; $*"
 """
 
-# Stands in for srun: one torchrun with one rank on each of two hosts. It fails if either does.
+# Stands in for `srun --kill-on-bad-exit`: one torchrun with one rank on each of two hosts. A torchrun whose ranks have
+# all finished would wait five minutes for one that has failed.
 TWO_TORCHRUNS = """#!/bin/sh
 torchrun="exec env GLOO_SOCKET_IFNAME=eth0 {python} -m torch.distributed.run --nnodes=2 --monitor_interval=0.1"
 torchrun="$torchrun --master_addr={network}.2 --no_python"
 {agent} a $torchrun --node_rank=0 "$@" & first=$!
 {agent} b $torchrun --node_rank=1 "$@"; second=$?
+for tick in $(seq 100); do [ $second = 0 ] || ! kill -0 $first 2>/dev/null || sleep 0.1; done
+[ $second = 0 ] || kill $first 2>/dev/null
 wait $first && exit $second
 """
 

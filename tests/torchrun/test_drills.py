@@ -15,7 +15,7 @@ def drills(mark, names):
     return pytest.mark.parametrize("drill", [pytest.param(name, marks=[mark] * (name in names)) for name in FAULTS])
 
 
-@drills(pytest.mark.portable, {"stuck", "frozen", "exception", "crash", "early_exit"})
+@drills(pytest.mark.portable, {"stuck", "frozen", "exception", "killed", "early_exit"})
 def test_on_one_host(jobs, drill):
     assert_passed(jobs.command("drill", drill, "--backend=torch"))
 

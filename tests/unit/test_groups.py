@@ -156,3 +156,8 @@ def test_a_timeout_that_is_caught_ends_nothing():
 def test_the_warning_is_for_a_timeout_that_would_kill_a_spared_rank(limit, now, alive_at, warns):
     states = [member(0, 8, "allreduce", now, wait_limit=limit), member(1, 7, now=now, alive_at=alive_at)]
     assert bool(warnings.backend_timeout_warnings(Job(now, states, LIMITS))) == warns
+
+
+def test_a_killed_rank_is_reported_even_if_torchrun_ends_the_rest_at_once():
+    states = [state(0, 0.05, died_at=0.05, status=-15), state(1, 0.05, died_at=0.0, status=-9)]
+    assert outcome(verdict_on(0.05, states)) == (Cause.CRASH, (1,))
