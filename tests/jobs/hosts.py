@@ -24,7 +24,7 @@ torchrun="$torchrun --master_addr={network}.2 --no_python"
 {agent} a $torchrun --node_rank=0 "$@" & first=$!
 {agent} b $torchrun --node_rank=1 "$@"; second=$?
 for tick in $(seq 100); do [ $second = 0 ] || ! kill -0 $first 2>/dev/null || sleep 0.1; done
-[ $second = 0 ] || kill $first 2>/dev/null
+[ $second = 0 ] || kill -KILL $first 2>/dev/null
 wait $first && exit $second
 """
 
