@@ -25,6 +25,7 @@ class Backend(abc.ABC):
     shutdown_name = "shutdown"  # as a report calls it
     # Whether another backend may take its place, because hvdsafe may have taken it up without being asked.
     gives_way = False
+    closes_votes_at_shutdown = False  # or else at the next init
     # Whether we have imported mpi4py, which then finalizes MPI at Python's exit and at no other time.
     has_imported_mpi4py = False
     # Waits for the framework's own work on a GPU, if there is a way to.

@@ -43,6 +43,7 @@ class TorchBackend(Backend):
     name = "torch"
     shutdown_name = "destroy_process_group"
     gives_way = True
+    closes_votes_at_shutdown = True  # they hold the group's store
     running: TorchBackend | None = None
 
     def __init__(self, init: functools.partial[Any] | None = None) -> None:

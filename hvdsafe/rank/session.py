@@ -174,13 +174,16 @@ class Session(endings.Listener):
         finally:
             recorder.note_facts(phase=Phase.RUNNING)
 
+    def _close_last_channel(self) -> None:
+        if self._unclosed is not None:
+            self._unclosed.close()
+            self._unclosed = None
+
     def _start_backend(self, backend: Backend) -> None:
         self._backend = backend
         recorder.note_facts(phase=Phase.INIT)
-        if self._unclosed is not None:
-            # Freeing a communicator may wait for all ranks. They come here together, but they shut down one by one.
-            self._unclosed.close()
-            self._unclosed = None
+        # Freeing a communicator may wait for all ranks. They come here together, but they shut down one by one.
+        self._close_last_channel()
         threads_before = threads.all_native_ids()
         try:
             world = backend.start(self.options, self._meet, self._shut_down)
@@ -233,6 +236,8 @@ class Session(endings.Listener):
         self.alert()
         try:
             real_shutdown()
+            if self._backend.closes_votes_at_shutdown:
+                self._close_last_channel()
         finally:
             slot.enter(outer)
 

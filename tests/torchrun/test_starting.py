@@ -1,6 +1,7 @@
 """The ways to start a job and to start hvdsafe in it."""
 
 import re
+import socket
 
 import pytest
 
@@ -95,3 +96,13 @@ def test_torchrun_under_hvdsafe_run_is_refused(jobs):
 def test_horovod_takes_over_from_a_process_group(run):
     report = assert_ended(run("uses_horovod_too", launcher=local_launcher(2), timeout=8), "stuck", [1])
     assert 'allreduce "second"' in report["others"]
+
+
+@pytest.mark.portable
+def test_votes_do_not_keep_the_store_of_a_destroyed_group(run, jobs):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    outcome = run("votes_and_starts_again", port, bare=True, launcher=["sh", "-c", SRUN, "srun"], timeout=20)
+    assert_finished(outcome, jobs)
+    assert outcome.log.count("fresh store: True") == 4, outcome.log

@@ -9,7 +9,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from common import LONG, fault, main, rank, tell
+from common import LONG, fault, main, rank, tell, touch, wait_for
 from torch.nn.parallel import DistributedDataParallel
 
 import hvdsafe
@@ -219,6 +219,20 @@ def starts_twice(fate):
         dist.destroy_process_group()
         if rank == 1:
             block_for_ever() if fate == "hangs" else compute(2 * LONG)
+
+
+def votes_and_starts_again(port):
+    """Rank 0 hosts the store, and the second one has the port of the first."""
+    hvdsafe.protect()
+    for attempt in range(2):
+        dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        store = dist.distributed_c10d._get_default_store()
+        tell("fresh store:", store.add(f"visits of {rank}", 1) == 1)
+        del store
+        hvdsafe.barrier()
+        dist.barrier()
+        dist.destroy_process_group()
+        touch(f"left-{attempt}") if rank == 0 else wait_for(f"left-{attempt}")
 
 
 def _saves_now_and_then(orders):
