@@ -50,9 +50,9 @@ def is_under_torchrun() -> bool:
 
 def is_torchruns_child() -> bool:
     """With no script in between. torchrun itself lacks the variable that it gives to its workers."""
-    with debug.ignoring(OSError):
-        parents = Path(f"/proc/{os.getppid()}/environ").read_bytes()
-        return is_under_torchrun() and f"{_TORCHRUN_ID}=".encode() not in parents
+    if is_under_torchrun():
+        with debug.ignoring(OSError):
+            return f"{_TORCHRUN_ID}=".encode() not in Path(f"/proc/{os.getppid()}/environ").read_bytes()
     return False
 
 

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.jobs.harness import Jobs
+from tests.jobs.harness import LIMIT, Jobs
 from tests.jobs.hosts import Hosts
 from tests.jobs.surroundings import environment
 from tests.standins import build
@@ -57,3 +57,14 @@ def hosts(tmp_path):
         yield made
     finally:
         made.remove()
+
+
+@pytest.fixture
+def run(start):
+    """Runs a job to its end, for the tests that have a fixture `start`."""
+
+    def run(*arguments, **settings):
+        with start(*arguments, **settings) as job:
+            return job.finish(LIMIT)
+
+    return run

@@ -46,7 +46,7 @@ class TorchWorld(World):
         # After a restart the store may still hold the keys of the attempt before, so each meeting has its own.
         self._store.set(_MEETING, self._prefix)
         keys = [f"{self._prefix}/{number}/{rank}" for rank in range(1, self.size)]
-        items = [item, *(json.loads(self._await_key(key, self._patience)) for key in keys)]
+        items = [item, *(json.loads(self._await_key(key)) for key in keys)]
         self._store.set(_MEETING, _ABSENT)
         self._store.set(f"{self._prefix}/{number}", json.dumps(items))
         # Anyone can read the store, and a round may hold the job's secret. This process may also be the store's host.
@@ -76,8 +76,8 @@ class TorchWorld(World):
         value = self._store.compare_set(key, _ABSENT, _ABSENT).decode()
         return "" if value == _ABSENT else str(value)
 
-    def _await_key(self, key: str, seconds: float) -> str:
-        return str(_await(lambda: self._peek(key), seconds))
+    def _await_key(self, key: str) -> str:
+        return str(_await(lambda: self._peek(key), self._patience))
 
     def as_process_set(self, given: Any) -> _ProcessSet:
         try:

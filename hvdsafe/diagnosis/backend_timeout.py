@@ -30,17 +30,18 @@ def was_aborted_for_waiting(state: RankState) -> bool:
     return was_aborted and state.groups.is_queued and has_waited and not state.failed
 
 
-def _gave_up(job: Job, state: RankState, is_job_failing: bool) -> bool:
+def _gave_up(job: Job, state: RankState) -> bool:
+    """For a job in which some rank has failed."""
     if _TIMED_OUT.search(state.trouble.failure_text) or was_aborted_for_waiting(state):
         return True
     # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
     has_caught_it = raised_in_its_last_collective(state) and bool(_TIMED_OUT.search(state.trouble.last_error))
-    return is_job_failing and has_caught_it and any(lag.is_behind for lag in job.lags.values())
+    return has_caught_it and any(lag.is_behind for lag in job.lags.values())
 
 
 def gave_up_waiting(job: Job) -> Verdict | None:
     failing = [state for state in job.states if state.failed or certain.died_violently(state)]
-    quitters = [state for state in job.states if _gave_up(job, state, bool(failing))] if failing else []
+    quitters = [state for state in job.states if _gave_up(job, state)] if failing else []
     if not quitters:
         return None
     waiters = {state.rank for state in job.states if state.trouble.failure is Failure.ECHO}.union(ranks_of(quitters))

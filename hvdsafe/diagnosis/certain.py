@@ -44,7 +44,7 @@ def vanished(state: RankState) -> bool:
     )
 
 
-def trouble_at(state: RankState) -> float:
+def _trouble_at(state: RankState) -> float:
     """When the rank first went wrong by itself; NEVER if it has not."""
     if state.trouble.failure in _FAILURE_CAUSES or state.trouble.failure is Failure.INTERRUPT:
         return state.trouble.failed_at
@@ -79,7 +79,7 @@ def chose_its_end(state: RankState) -> bool:
 
 def interruption(job: Job) -> RankState | None:
     """The rank that shows that the job was told to end, if that came before every other trouble."""
-    events = [(trouble_at(state), state) for state in job.states if trouble_at(state) > NEVER]
+    events = [(_trouble_at(state), state) for state in job.states if _trouble_at(state) > NEVER]
     if not events:
         events = [(state.process.left_at, state) for state in job.states if state.process.left_at > NEVER]
     if not events:
@@ -103,12 +103,12 @@ def _maybe_killed(state: RankState) -> bool:
 
 
 def first_trouble(job: Job) -> Verdict | None:
-    troubled = [state for state in job.states if trouble_at(state) > NEVER and not was_interrupted(state)]
+    troubled = [state for state in job.states if _trouble_at(state) > NEVER and not was_interrupted(state)]
     if not troubled:
         return None
-    at = min(map(trouble_at, troubled))
+    at = min(map(_trouble_at, troubled))
     # Ties are broken by what happened, never by rank number.
-    first = min((state for state in troubled if trouble_at(state) == at), key=_signature)
+    first = min((state for state in troubled if _trouble_at(state) == at), key=_signature)
     if first.trouble.failure in _FAILURE_CAUSES:
         alike = [state for state in troubled if _signature(state) == _signature(first)]
         status = 1 if first.trouble.failure is Failure.EXCEPTION else None

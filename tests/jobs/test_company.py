@@ -22,15 +22,6 @@ def start(jobs, surroundings):
     return start
 
 
-@pytest.fixture
-def run(start):
-    def run(*arguments, **settings):
-        with start(*arguments, **settings) as job:
-            return job.finish(LIMIT)
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.jobs.harness import LIMIT, victim
+from tests.jobs.harness import victim
 
 
 @pytest.fixture
@@ -12,12 +12,3 @@ def start(jobs):
         return jobs.launch(*command, *victim(f"distributed.{name}", *arguments), on="distributed", **settings)
 
     return start
-
-
-@pytest.fixture
-def run(start):
-    def run(*arguments, **settings):
-        with start(*arguments, **settings) as job:
-            return job.finish(LIMIT)
-
-    return run
