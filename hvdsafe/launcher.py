@@ -56,6 +56,15 @@ def is_torchruns_child() -> bool:
     return False
 
 
+def ranks_of_own_torchrun() -> range:
+    """Empty under another launcher."""
+    if is_under_torchrun():
+        with debug.ignoring(KeyError, ValueError):
+            first = int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"])
+            return range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
+    return range(0)
+
+
 def error_file() -> str | None:
     """Where torchrun looks for the reason why this rank has failed."""
     return os.environ.get(_TORCHRUN_ERROR_FILE) or None

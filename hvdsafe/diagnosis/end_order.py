@@ -1,6 +1,7 @@
-"""Which ranks end after the others.
+"""Which ranks end before or after the others.
 
 Open MPI 5's mpirun can crash or hang if a rank in MPI_Finalize ends at the same moment as one outside it.
+An old torchrun takes its root cause from the ranks that have ended when it first sees a failure.
 """
 
 from __future__ import annotations
@@ -23,6 +24,12 @@ def last_ranks(job: Job, in_teardown: Collection[int] = ()) -> list[int]:
     """If all are in MPI_Finalize, none may wait: they would exit by themselves, with another status."""
     finalizing = [rank for rank in _in_last_phase(job) if rank not in in_teardown]
     return finalizing if len(finalizing) < len(job.present) else []
+
+
+def root_causes(job: Job, culprits: Collection[int]) -> list[int]:
+    """A culprit that has exited with status 0 is no failure to its launcher."""
+    succeeded = {state.rank for state in job.states if state.dead and state.process.status == 0}
+    return [rank for rank in culprits if rank not in succeeded]
 
 
 def _in_last_phase(job: Job) -> list[int]:

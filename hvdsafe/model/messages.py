@@ -300,3 +300,4 @@ class End(Message):
     status: int
     is_abort: bool  # or else what is left of a job that was interrupted
     last_ranks: str = ""  # packed: these end a moment after the others
+    root_causes: str = ""  # packed: torchrun should see these end first

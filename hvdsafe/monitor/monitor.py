@@ -13,6 +13,7 @@ from typing import Callable, NoReturn
 import psutil
 import zmq
 
+from hvdsafe import launcher
 from hvdsafe.diagnosis.certain import chose_its_end, died_violently
 from hvdsafe.link import wire
 from hvdsafe.link.control import Control, Request
@@ -275,7 +276,8 @@ class Monitor:
             self._stay.is_released = state.dead
         elif isinstance(question, End) and not self._is_ending:
             self._is_ending = True
-            self._stay.let_stand_in_go()
+            if not self._follows_root_cause(question):
+                self._stay.let_stand_in_go()
             node.post(self._leader.stand_down)  # not from here, which may be inside the leader's own step
             threads.start("end", partial(self._end, question, self._look(publish=False)))
 
@@ -294,6 +296,11 @@ class Monitor:
         node = self._node
         threads.start("answer", work).add_done_callback(answer)
 
+    def _follows_root_cause(self, order: End) -> bool:
+        root_causes = unpack_ranks(order.root_causes, self._node.size)
+        is_one_nearby = any(rank in root_causes for rank in launcher.ranks_of_own_torchrun())
+        return is_one_nearby and self._node.rank not in root_causes
+
     def _end(self, order: End, state: RankState) -> None:
         debug.log(f"ending the rank with status {order.status}")
         try:
@@ -302,6 +309,7 @@ class Monitor:
             if not self._ender.end(order.status, kills_descendants, goes_last):
                 waited = duration(ender.RELEASE_LIMIT)
                 say(f"rank {self._node.rank} is still there {waited} after SIGKILL; its host may need a reboot.")
+            self._stay.wait_until_stand_in_is_dismissed()
         finally:
             self._node.post(partial(self._take_request, Request(Retire(), None)))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 
 from hvdsafe.diagnosis.certain import died_violently
 from hvdsafe.model.state import NEVER, Phase, RankState
@@ -13,6 +14,7 @@ _AFTER_CRASH = 10.0
 _AFTER_VANISHING = 3.0
 _LONGEST = 60.0
 _MARGIN = 3.0  # for the leader's next order
+_FOR_THE_ROOT_CAUSE = 5.0  # a culprit in a wedged driver may never end
 
 
 class Stay:
@@ -39,6 +41,13 @@ class Stay:
         if self._lifeline is not None:
             with debug.ignoring(OSError):
                 os.write(self._lifeline, b".")
+
+    def wait_until_stand_in_is_dismissed(self) -> None:
+        """The launcher does that once it has seen another rank fail."""
+        if self._lifeline is not None:
+            poller = select.poll()
+            poller.register(self._lifeline, select.POLLERR)  # nobody reads the pipe any more
+            poller.poll(_FOR_THE_ROOT_CAUSE * 1000)
 
     def let_stand_in_go(self) -> None:
         lifeline, self._lifeline = self._lifeline, None

@@ -14,7 +14,7 @@ def test_a_hang_inside_the_backward_pass(run):
     assert re.search(r"rank 1 has not begun collective \d+ of the default group \(gloo\)", report["why"])
     assert re.match(r"ranks 0,2 have waited \S+ in backward\(\) with DDP's all_reduce", report["others"])
     root_cause = outcome.log[outcome.log.index("Root Cause") :]
-    assert "rank      : 1 " in root_cause and "Rank 1 is stuck. Full report: /" in root_cause
+    assert "rank      : 1 " in root_cause and "Rank 1 is stuck. Full report: /" in root_cause, outcome.log
 
 
 @pytest.mark.parametrize(

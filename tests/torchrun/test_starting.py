@@ -68,6 +68,14 @@ def test_each_restart_has_its_own_report(run, hangs):
 
 
 @pytest.mark.portable
+def test_the_root_cause_is_the_culprit_even_if_it_is_the_last_to_end(run):
+    outcome = run("hangs_and_is_slow_to_end", launcher=[*local_torchrun(3), "--monitor_interval=0.002"])
+    assert_ended(outcome, "stuck", [1], status=1)
+    root_cause = outcome.log[outcome.log.index("Root Cause") :]
+    assert "rank      : 1 " in root_cause and "Rank 1 is stuck. Full report: /" in root_cause, outcome.log
+
+
+@pytest.mark.portable
 def test_a_rank_can_signal_torchrun_as_its_parent(run):
     outcome = run("stops_torchrun", timeout="1m")
     assert (outcome.reports, outcome.survivors, outcome.log.count("interrupted")) == ([], [], 2), outcome.log

@@ -63,3 +63,9 @@ def test_launches_have_different_keys(launch, change):
 def test_the_innermost_launcher_gives_the_rank(environments, expected):
     with mock.patch.dict(os.environ, {name: value for each in environments for name, value in each.items()}, True):
         assert launcher.rank_and_size() == expected
+
+
+@pytest.mark.parametrize(("launch", "expected"), [(TORCHRUN, [2, 3]), ({"RANK": "3", **SRUN}, [])])
+def test_the_ranks_that_share_a_torchrun(launch, expected):
+    with mock.patch.dict(os.environ, {**launch, "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, True):
+        assert list(launcher.ranks_of_own_torchrun()) == expected

@@ -139,7 +139,7 @@ def test_a_hang_goes_through_every_stage_and_ends_at_the_deadline():
     ]  # fmt: skip
     (report,) = simulation.reports
     assert (report["cause"], report["culprits"], report["where"]) == ("stuck", [1], "train.py:7 in load (step 0)")
-    assert simulation.orders(End) == [End(75, is_abort=True)]
+    assert simulation.orders(End) == [End(75, is_abort=True, root_causes="1")]
 
 
 @settings(max_examples=10)
@@ -185,7 +185,7 @@ def test_neither_silent_monitors_nor_hung_files_hold_up_the_end(silent, hung_fil
 def test_an_error_after_the_verdict_costs_its_step_and_not_the_end(monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     simulation = Simulation(rank_1_hangs, warn_after="off").run(601)
-    assert simulation.orders(End) == [End(75, is_abort=True)]
+    assert simulation.orders(End) == [End(75, is_abort=True, root_causes="1")]
     ((_, said),) = simulation.said
     assert "ZeroDivisionError" in said and "the verdict was stuck" in said
     assert bool(simulation.reports) == (name in ("refine", "WrapUp"))
@@ -254,7 +254,7 @@ def test_a_monitor_whose_rank_has_failed_acts_itself_if_no_leader_asks(is_attend
     if is_attended:
         simulation.leader.note_that_a_leader_knows()
     assert simulation.run(4).asked == []
-    assert simulation.run(10).orders(End) == ([] if is_attended else [End(1, is_abort=True)])
+    assert simulation.run(10).orders(End) == ([] if is_attended else [End(1, is_abort=True, root_causes="1")])
 
 
 @pytest.mark.parametrize(("connects_at", "culprits"), [(2.0, [1]), (math.inf, [])])
@@ -279,7 +279,7 @@ def test_the_smaller_side_of_a_partition_leaves_the_report_to_the_larger():
 @pytest.mark.parametrize(("second", "last_ranks"), [("exiting", "0"), ("finished", "")])
 def test_ranks_in_mpi_finalize_end_last_unless_all_are_there(second, last_ranks):
     simulation = Simulation(lambda now: job(now, ("python", "finished"), ("python", second)), warn_after="off")
-    assert simulation.run(301).orders(End) == [End(75, True, last_ranks)]
+    assert [(end.status, end.last_ranks) for end in simulation.run(301).orders(End)] == [(75, last_ranks)]
 
 
 def main_thread_in(symbol):
@@ -298,7 +298,7 @@ def main_thread_in(symbol):
 def test_a_rank_that_hangs_in_a_destructor_is_not_in_mpi_finalize(symbols, last_ranks):
     simulation = Simulation(lambda now: job(now, ("python", "finished"), ("python", "finished")), warn_after="off")
     simulation.evidence_of = dict(enumerate(map(main_thread_in, symbols)))
-    assert simulation.run(301).orders(End) == [End(75, True, last_ranks)]
+    assert [(end.status, end.last_ranks) for end in simulation.run(301).orders(End)] == [(75, last_ranks)]
 
 
 def test_a_stack_from_before_a_rank_finished_does_not_keep_it_out_of_mpi_finalize():
@@ -308,12 +308,19 @@ def test_a_stack_from_before_a_rank_finished_does_not_keep_it_out_of_mpi_finaliz
     simulation = Simulation(lambda now: job(now, "python", "python"), warn_after="off")
     simulation.situation = situation
     simulation.evidence_of = {0: main_thread_in("ompi_mpi_finalize"), 1: main_thread_in("clock_nanosleep")}
-    assert simulation.run(301).orders(End) == [End(75, True, "")]
+    assert simulation.run(301).orders(End) == [End(75, True, last_ranks="", root_causes="1")]
 
 
 def test_ranks_in_mpi_finalize_end_last_in_an_interrupted_job_too():
     simulation = Simulation(lambda now: job(now, ("python", "terminated"), ("python", "finished"), "allreduce"))
     assert simulation.run(5).orders(End) == [End(143, False, "1")]
+
+
+@pytest.mark.parametrize(("fate", "root_causes"), [("crashed", "1"), ("vanished", "")])
+def test_torchrun_is_to_see_the_culprit_end_first_unless_it_has_reported_success(fate, root_causes):
+    simulation = Simulation(lambda now: job(now, "allreduce", ("python", fate))).run(10)
+    assert simulation.reports[0]["culprits"] == [1]
+    assert [end.root_causes for end in simulation.orders(End)] == [root_causes]
 
 
 def test_an_interrupted_job_is_ended_without_a_report():

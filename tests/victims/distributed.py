@@ -48,6 +48,15 @@ def fails(name, culprit="1", seconds=1800):
     trainer.train()
 
 
+def hangs_and_is_slow_to_end():
+    trainer = Trainer()
+    trainer.train()
+    if rank == 1:
+        trainer.memory = b"x" * (1 << 30)  # the kernel takes a while to free it
+        block_for_ever()
+    trainer.train()
+
+
 def _bystanders_imported():
     return [name for name in sys.modules if name.partition(".")[0] in ("horovod", "mpi4py")]
 
