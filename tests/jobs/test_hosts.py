@@ -1,12 +1,13 @@
 """Jobs on three hosts that share no report folder."""
 
 import re
+import signal
 import sys
 
 import pytest
 
 from hvdsafe.jobdir import store
-from tests.jobs.harness import LIMIT, assert_ended, monitors, ranks, wait_for_log, wait_until
+from tests.jobs.harness import LIMIT, assert_ended, killed_by, monitors, ranks, wait_for_log, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -86,3 +87,13 @@ def test_a_blocked_link_leaves_local_protection(jobs, hosts):
         outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "a", "b", "c"))
     assert outcome.log.count("survived") == 3
     assert_ended(outcome, "stuck", [1], frame="block_for_ever")
+
+
+def test_a_rank_that_is_killed_before_its_monitor_has_heard_the_others(jobs, hosts):
+    hosts.drop("a", "tcp dport 20000-20010")
+    program = "hangs.is_killed_while_the_others_are_outside_mpi"
+    with start(jobs, hosts, program, ports="20000-20010", timeout="1h") as job:
+        wait_for_log(job, "ready", 3)
+        jobs.touch("go")
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "a", "b", "c"))
+    assert_ended(outcome, "crash", [0], status=killed_by(signal.SIGKILL))

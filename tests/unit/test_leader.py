@@ -270,6 +270,14 @@ def test_a_verdict_right_after_init_waits_a_while_for_monitors_that_are_still_co
     assert (report["cause"], report["culprits"]) == ("mismatch", culprits)
 
 
+@pytest.mark.parametrize("peer", [RankState(1), state(1, 0.0, is_unwatched=True)], ids=["unheard", "unwatched"])
+def test_a_rank_that_is_killed_with_no_peer_within_reach_is_reported(peer):
+    simulation = Simulation(lambda now: [state(0, now, died_at=0.0, status=-9), peer])
+    simulation.alarms = lambda: int(simulation.now > 0)  # the leader hears of the death at once
+    simulation.run(0.01).run(10)
+    assert simulation.reports[0]["culprits"] == [0] and not simulation.orders(Release)
+
+
 def test_the_smaller_side_of_a_partition_leaves_the_report_to_the_larger():
     simulation = Simulation(lambda now: job(now, "allreduce", ("step", "lost"), ("step", "lost")), warn_after="off")
     simulation.is_claimed = True

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 
-from common import fault, get_going, init, main, rank, tell, train, train_until
+from common import fault, get_going, init, main, rank, tell, train, train_until, wait_for
 
 import hvdsafe
 from hvdsafe.drill.faults import (
@@ -206,6 +206,15 @@ def dies(name, on):
     if rank == int(on):
         os.abort() if name == "abort" else fault(name)()
     train()
+
+
+def is_killed_while_the_others_are_outside_mpi():
+    """Inside it they would abort, and the job's status would be a matter of chance."""
+    get_going()
+    if rank == 0:
+        wait_for("go")
+        fault("get_killed")()
+    wait_for("never")
 
 
 def crashes_long_after_a_handled_sighup():

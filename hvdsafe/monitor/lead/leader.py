@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from hvdsafe.diagnosis import busy, deadlines, end_order
+from hvdsafe.diagnosis import busy, certain, deadlines, end_order
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.jobdir.snapshots import Snapshots
@@ -129,7 +129,8 @@ class Leader:
 
     def _note_deadline(self, job: Job) -> None:
         if not job.present:
-            self._inquiry.tell(Release())
+            if not any(map(certain.died_violently, job.states)):  # or else its verdict is still to come
+                self._inquiry.tell(Release())
             return
         left = deadlines.quiet_limit(job)[0] - deadlines.quiet_for(job)
         if left > 0:
