@@ -31,6 +31,7 @@ _TORCHRUN_ID = "TORCHELASTIC_RUN_ID"
 _TORCHRUN_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _TORCHRUN_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", _TORCHRUN_ID, "TORCHELASTIC_RESTART_COUNT")
 
+TORCHRUN_NAMES = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 # By this `hvdsafe retry` knows its own job's word in the log. Open MPI passes such names to other hosts unasked.
 RETRY_TOKEN_VARIABLE = "OMPI_MCA_hvdsafe_retry_token"
 

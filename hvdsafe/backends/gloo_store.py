@@ -7,11 +7,11 @@ import http.client
 import itertools
 import json
 import os
-import time
 from typing import Any
 
+from hvdsafe.backends.polling import poll
+
 _REQUEST_LIMIT = 30.0
-_LONGEST_NAP = 0.25
 _rounds = itertools.count()
 
 
@@ -39,15 +39,7 @@ class GlooStore:
         return items
 
     def _await(self, path: str) -> Any:
-        began = time.monotonic()
-        while True:
-            value = self._request("GET", path)
-            if value:
-                return json.loads(value)
-            waited = time.monotonic() - began
-            if waited > self._patience:
-                raise TimeoutError("not all ranks have reached init")
-            time.sleep(min(0.002 + waited / 10, _LONGEST_NAP))
+        return json.loads(poll(lambda: self._request("GET", path), self._patience))
 
     def _request(self, method: str, path: str, body: bytes | None = None) -> bytes:
         # Not urllib, which would go through the proxy that many clusters set.

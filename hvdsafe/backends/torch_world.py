@@ -8,17 +8,16 @@ import importlib
 import itertools
 import json
 import secrets
-import time
 from collections.abc import Sequence
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from hvdsafe.backends.allgather_transport import AllgatherTransport
+from hvdsafe.backends.polling import poll
 from hvdsafe.errors import UsageError
 from hvdsafe.frameworks import torch_groups
 from hvdsafe.votes.channel import Transport, World
 
 _LEFT_TO_THE_MONITOR = datetime.timedelta(days=24)  # the most milliseconds that an int holds
-_LONGEST_NAP = 0.1
 _ABSENT = "?"
 _MEETING = "hvdsafe/meeting"
 
@@ -51,7 +50,7 @@ class TorchWorld(World):
         self._store.set(f"{self._prefix}/{number}", json.dumps(items))
         # Anyone can read the store, and a round may hold the job's secret. This process may also be the store's host.
         read = f"{self._prefix}/{number}/read"
-        _await(lambda: self._store.add(read, 0) == self.size - 1, self._patience)
+        poll(lambda: self._store.add(read, 0) == self.size - 1, self._patience)
         for key in (*keys, f"{self._prefix}/{number}"):
             self._store.set(key, _ABSENT)
         return items
@@ -67,7 +66,7 @@ class TorchWorld(World):
                 self._store.set(f"{prefix}/{number}/{self.rank}", json.dumps(item))
             return self._peek(f"{self._prefix}/{number}")
 
-        items = json.loads(_await(answer, self._patience))
+        items = json.loads(poll(answer, self._patience))
         self._store.add(f"{self._prefix}/{number}/read", 1)
         return list(items)
 
@@ -77,7 +76,7 @@ class TorchWorld(World):
         return "" if value == _ABSENT else str(value)
 
     def _await_key(self, key: str) -> str:
-        return str(_await(lambda: self._peek(key), self._patience))
+        return poll(lambda: self._peek(key), self._patience)
 
     def as_process_set(self, given: Any) -> _ProcessSet:
         try:
@@ -93,7 +92,7 @@ class TorchWorld(World):
             return AllgatherTransport(lambda numbers: [numbers])
         prefix = f"{self._prefix}/votes/{name}/{ranks[0]}/{in_background:d}"
         self._store.add(f"{prefix}/arrived", 1)
-        _await(lambda: self._store.add(f"{prefix}/arrived", 0) == len(ranks), _LEFT_TO_THE_MONITOR.total_seconds())
+        poll(lambda: self._store.add(f"{prefix}/arrived", 0) == len(ranks), _LEFT_TO_THE_MONITOR.total_seconds())
         self._groups.append(_VotingGroup(self._store, prefix, ranks.index(self.rank), len(ranks)))
         return AllgatherTransport(self._groups[-1].allgather)
 
@@ -120,14 +119,3 @@ class _VotingGroup:
         self._work = self._group.allreduce([self._tensor])
         self._work.wait()
         return [table[start : start + 2].tolist() for start in range(0, len(table), 2)]
-
-
-def _await(look: Callable[[], Any], seconds: float) -> Any:
-    began = time.monotonic()
-    while True:
-        found, waited = look(), time.monotonic() - began
-        if found:
-            return found
-        if waited > seconds:
-            raise TimeoutError("not all ranks have come")
-        time.sleep(min(0.001 + waited / 10, _LONGEST_NAP))

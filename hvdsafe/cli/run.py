@@ -8,13 +8,12 @@ import sys
 from typing import Callable
 
 from hvdsafe.errors import UsageError
+from hvdsafe.launcher import TORCHRUN_NAMES
 from hvdsafe.options import Options, resolve
 from hvdsafe.rank import restarts, stand_in
 from hvdsafe.rank.endings import note_exit_status
 from hvdsafe.rank.lifecycle import protect_at_once
 from hvdsafe.util import debug
-
-_TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 
 
 def prepare(words: list[str]) -> Callable[[], object]:
@@ -26,7 +25,7 @@ def prepare(words: list[str]) -> Callable[[], object]:
     target = sys.argv[0]
     if target.startswith("-"):
         raise UsageError(f"run takes no option '{target}'. Set options in the environment, as in HVDSAFE_TIMEOUT=10m.")
-    if os.path.basename(target) in _TORCH_LAUNCHERS:
+    if os.path.basename(target) in TORCHRUN_NAMES:
         raise UsageError(f"{target} starts the ranks, so it comes first, as in: torchrun ... -m hvdsafe run train.py")
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
