@@ -19,7 +19,8 @@ def test_status_dump_and_events_of_a_hung_job(start, jobs):
         ranks(job)[1].kill()
         assert_ended(job.finish(LIMIT), "crash", [1], status=1)
     events = [json.loads(line) for line in (jobs.folder / "told.jsonl").read_text().splitlines()]
-    assert [(event["event"], event["ranks"]) for event in events] == [("stall", [1]), ("abort", [1])]
+    # With so short a warn_after, a stall may come before these, if one rank is slower to import PyTorch.
+    assert [(event["event"], event["ranks"]) for event in events[-2:]] == [("stall", [1]), ("abort", [1])]
 
 
 def test_doctor(jobs):

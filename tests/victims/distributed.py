@@ -294,7 +294,6 @@ class Examples(torch.utils.data.Dataset):
         if (rank, index) == (0, 2):
             read_slowly(LONG)
         if (rank, index) == (1, 6):
-            tell("survived")
             block_for_ever()
         return index
 
@@ -303,6 +302,8 @@ def loads_slowly_then_hangs():
     trainer = Trainer()
     for _ in torch.utils.data.DataLoader(Examples(), 2, num_workers=1):
         trainer.train(1)
+        if trainer.steps == 2:
+            tell("survived")
 
 
 def outlasts_pytorchs_timeout(handling):
@@ -342,12 +343,12 @@ def is_aborted_like_nccl():
     """Its collectives count as queued, and a watchdog aborts the rank that waits."""
     from hvdsafe.frameworks import torch_groups
 
-    torch_groups.QUEUING_BACKENDS, torch_groups._timeout_of = ("gloo",), lambda _: 4.0
+    torch_groups.QUEUING_BACKENDS, torch_groups._timeout_of = ("gloo",), lambda _: 8.0
     trainer = Trainer()
     trainer.train()
     if rank == 1:
         block_for_ever()
-    threading.Timer(4, os.abort).start()
+    threading.Timer(8, os.abort).start()
     dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
 
 
