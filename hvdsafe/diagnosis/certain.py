@@ -102,6 +102,12 @@ def _maybe_killed(state: RankState) -> bool:
     return state.dead and state.process.status in (None, -signal.SIGKILL) and not state.process.oom_killed
 
 
+def has_fresh_kill(job: Job) -> bool:
+    """Its verdict waits to see whether the same hand kills the rest."""
+    killed = [state for state in job.states if died_violently(state) and _maybe_killed(state)]
+    return any(job.now - state.process.died_at < TOGETHER for state in killed)
+
+
 def first_trouble(job: Job) -> Verdict | None:
     troubled = [state for state in job.states if _trouble_at(state) > NEVER and not was_interrupted(state)]
     if not troubled:

@@ -28,10 +28,11 @@ class Stay:
         self._needed_until = max(self._needed_until, until + _MARGIN)
 
     def is_over(self, state: RankState, is_judging: bool) -> bool:
+        has_finished = state.phase is Phase.FINALIZING and not state.failed
+        if state.seen_at < self._needed_until and not self.is_released and not has_finished:
+            return False
         if state.phase is Phase.FINALIZING:
             seconds = 1.0 if state.failed or (state.process.status or 0) < 0 else 0.0
-        elif state.seen_at < self._needed_until and not self.is_released:
-            return False
         else:
             seconds = _AFTER_CRASH if died_violently(state) else _AFTER_VANISHING
         waited = state.seen_at - state.process.died_at

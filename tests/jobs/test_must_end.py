@@ -212,6 +212,18 @@ def test_a_fatal_signal(jobs, fault, rank, number, frame, on):
     assert number.name in assert_ended(outcome, "crash", [rank], status=killed_by(number), frame=frame)["why"]
 
 
+def test_no_rank_is_blamed_when_all_are_killed_before_init(jobs):
+    with jobs.start("hangs.is_still_loading", timeout="1h") as job:
+        wait_for_log(job, "ready", 2)
+        wait_until(
+            lambda: all(f"monitor {rank}: saw" in jobs.debug_log.read_text() for rank in (0, 1)), lambda: "looks"
+        )
+        for process in ranks(job):
+            process.kill()
+        outcome = job.finish(LIMIT)
+    assert outcome.status in killed_by(signal.SIGKILL) and (outcome.reports, outcome.survivors) == ([], []), outcome.log
+
+
 @slow
 def test_a_handled_signal_hides_no_later_crash(jobs):
     outcome = jobs.run("hangs.crashes_long_after_a_handled_sighup", timeout="1h")

@@ -7,11 +7,12 @@ from tests.jobs.harness import assert_ended, assert_survived
 
 @pytest.mark.portable
 def test_the_missing_rank_is_named_and_not_those_that_raised(run):
-    outcome = run("fails", "block_for_ever", 1, 8, ranks=3, timeout="1h")
+    # The end waits for the receiver of the event, and meanwhile the ranks that raised exit by themselves.
+    outcome = run("fails", "block_for_ever", 1, 8, ranks=3, timeout="1h", notify_command="sleep 3")
     report = assert_ended(outcome, "stuck", [1], status=1, frame="block_for_ever")
     assert "own timeout passed on rank" in report["why"]
     assert outcome.log.count("warning: the process group's own timeout of 8s") == 1
-    assert "rank      : 1 " in outcome.log[outcome.log.index("Root Cause") :]
+    assert "rank      : 1 " in outcome.log[outcome.log.index("Root Cause") :], outcome.log
 
 
 @pytest.mark.parametrize("handling", ["exits", "raises another"])

@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvdsafe.diagnosis import end_order
+from hvdsafe.diagnosis.roles import Job
 from hvdsafe.jobdir.requests import Kind, Request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.roster import Round
@@ -19,7 +21,7 @@ from hvdsafe.monitor.lead import abort
 from hvdsafe.monitor.lead.leader import Leader
 from hvdsafe.monitor.lead.stages import Stage
 from hvdsafe.options import Options, resolve
-from tests.unit.states import changed, job, places, state
+from tests.unit.states import LIMITS, changed, job, places, state
 
 STACKS = Evidence(python=(PythonThread("MainThread", True, 1, (PythonFrame("train.py", 7, "load"),)),))
 
@@ -278,6 +280,12 @@ def test_a_rank_that_is_killed_with_no_peer_within_reach_is_reported(peer):
     assert simulation.reports[0]["culprits"] == [0] and not simulation.orders(Release)
 
 
+def test_before_the_monitors_have_met_a_kill_may_be_that_of_the_whole_job():
+    simulation = Simulation(lambda now: [state(0, now, died_at=0.0, status=-9), RankState(1)], is_linked=False)
+    simulation.alarms = lambda: int(simulation.now > 0)
+    assert simulation.run(0.01).run(0.05).orders(Release) and simulation.reports == []
+
+
 def test_the_smaller_side_of_a_partition_leaves_the_report_to_the_larger():
     simulation = Simulation(lambda now: job(now, "allreduce", ("step", "lost"), ("step", "lost")), warn_after="off")
     simulation.is_claimed = True
@@ -316,7 +324,7 @@ def test_a_stack_from_before_a_rank_finished_does_not_keep_it_out_of_mpi_finaliz
     simulation = Simulation(lambda now: job(now, "python", "python"), warn_after="off")
     simulation.situation = situation
     simulation.evidence_of = {0: main_thread_in("ompi_mpi_finalize"), 1: main_thread_in("clock_nanosleep")}
-    assert simulation.run(301).orders(End) == [End(75, True, last_ranks="", root_causes="1")]
+    assert simulation.run(301).orders(End) == [End(75, True, "")]
 
 
 def test_ranks_in_mpi_finalize_end_last_in_an_interrupted_job_too():
@@ -329,6 +337,12 @@ def test_torchrun_is_to_see_the_culprit_end_first_unless_it_has_reported_success
     simulation = Simulation(lambda now: job(now, "allreduce", ("python", fate))).run(10)
     assert simulation.reports[0]["culprits"] == [1]
     assert [end.root_causes for end in simulation.orders(End)] == [root_causes]
+
+
+@pytest.mark.parametrize(("fields", "root_causes"), [({}, []), ({"failure": Failure.EXCEPTION}, [1])])
+def test_a_culprit_that_is_about_to_exit_is_a_root_cause_only_if_it_has_failed(fields, root_causes):
+    states = [state(0, 1.0, "allreduce"), state(1, 1.0, "python", "finished", **fields)]
+    assert end_order.root_causes(Job(1.0, states, LIMITS), [1]) == root_causes
 
 
 def test_an_interrupted_job_is_ended_without_a_report():

@@ -217,6 +217,12 @@ def is_killed_while_the_others_are_outside_mpi():
     wait_for("never")
 
 
+def is_still_loading():
+    hvdsafe.protect()
+    tell("ready")
+    wait_for("never")
+
+
 def crashes_long_after_a_handled_sighup():
     get_going()
     signal.signal(signal.SIGHUP, lambda *_: tell("reloading"))  # after MPI, whose UCX takes this signal

@@ -129,7 +129,9 @@ class Leader:
 
     def _note_deadline(self, job: Job) -> None:
         if not job.present:
-            if not any(map(certain.died_violently, job.states)):  # or else its verdict is still to come
+            # Before the monitors have met, none can tell the kill of its own rank from that of the whole job.
+            is_verdict_to_come = self._assignment().is_linked and certain.has_fresh_kill(job)
+            if not is_verdict_to_come:
                 self._inquiry.tell(Release())
             return
         left = deadlines.quiet_limit(job)[0] - deadlines.quiet_for(job)
