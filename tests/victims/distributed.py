@@ -394,7 +394,8 @@ def stops_torchrun():
     dist.barrier()
     if rank == 0:
         os.kill(os.getppid(), signal.SIGINT) if os.getpgid(os.getppid()) == os.getppid() else tell("wrong parent")
-    block_for_ever()
+    while True:
+        time.sleep(0.05)  # not an Event, whose lock breaks if the handler raises at the wrong moment
 
 
 def _worker(index, is_protected):
