@@ -76,6 +76,17 @@ def test_the_root_cause_is_the_culprit_even_if_it_is_the_last_to_end(run):
 
 
 @pytest.mark.portable
+def test_after_a_hang_before_init_all_ranks_point_to_the_one_report(run):
+    # The monitor that reports waits for the receiver, so the other two find its report before it ends its own rank.
+    outcome = run("hangs_before_init", ranks=3, startup_timeout=8, notify_command="sleep 3")
+    summary = assert_ended(outcome, "init_timeout", [1], status=1)["summary"]
+    root_cause = outcome.log[outcome.log.index("Root Cause") :]
+    assert "rank      : 1 " in root_cause and f"{summary} Full report: /" in root_cause, outcome.log
+    assert "rank 1 called back" in outcome.log, outcome.log
+    assert outcome.log.count(f"called back: {summary} /") == outcome.log.count("called back"), outcome.log
+
+
+@pytest.mark.portable
 def test_a_rank_can_signal_torchrun_as_its_parent(run):
     outcome = run("stops_torchrun", timeout="1m")
     assert (outcome.reports, outcome.survivors, outcome.log.count("interrupted")) == ([], [], 2), outcome.log

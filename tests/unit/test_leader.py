@@ -36,6 +36,7 @@ class Simulation(Link):
         self.evidence, self.snapshots, self.is_claimed = STACKS, Snapshots(), False
         self.asked, self.said, self.reports, self.requests, self.replies, self.stages = [], [], [], [], [], []
         self.events, self.receiver_hangs, self.evidence_of = [], False, {}
+        self.report_of_other = None
         settings = Configure(Options(**resolve(options, environ={})), About(), None)
         assignment = Assignment(rank, self.size, "job", settings, is_linked)
         self.leader = Leader(self, self, lambda: assignment, lambda: self.now)
@@ -112,7 +113,10 @@ class Simulation(Link):
         return self._done()
 
     def time_of_report(self):
-        return self._done(0.0)
+        return self._done(self.now if self.report_of_other and self.now > 5 else 0.0)
+
+    def wrap_up_for_report(self):
+        return self._done(self.report_of_other)
 
     def read_snapshots(self, now):
         return self._done(self.snapshots)
@@ -290,6 +294,18 @@ def test_the_smaller_side_of_a_partition_leaves_the_report_to_the_larger():
     simulation = Simulation(lambda now: job(now, "allreduce", ("step", "lost"), ("step", "lost")), warn_after="off")
     simulation.is_claimed = True
     assert simulation.run(605).orders(End) and simulation.reports == [] and simulation.now >= 602
+
+
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_a_monitor_that_leaves_the_report_to_another_ends_its_rank_by_that_report(is_linked):
+    def situation(now):
+        return job(now, "allreduce", ("step", "lost"), ("step", "lost"))
+
+    simulation = Simulation(situation, is_linked=is_linked, warn_after="off")
+    simulation.is_claimed = True
+    simulation.report_of_other = WrapUp("unreachable", (0,), "Rank 0 cannot be reached.", "report.txt", 10.0)
+    assert simulation.run(605).orders(WrapUp) == [simulation.report_of_other] and simulation.reports == []
+    assert simulation.orders(End) == [End(75, is_abort=True, root_causes="0")]
 
 
 @pytest.mark.parametrize(("second", "last_ranks"), [("exiting", "0"), ("finished", "")])

@@ -57,6 +57,13 @@ def hangs_and_is_slow_to_end():
     trainer.train()
 
 
+def hangs_before_init():
+    hvdsafe.on_abort(lambda abort: tell(f"rank {rank} called back: {abort.summary} {abort.report}"))
+    if rank == 1:
+        block_for_ever()
+    Trainer().train()
+
+
 def _bystanders_imported():
     return [name for name in sys.modules if name.partition(".")[0] in ("horovod", "mpi4py")]
 

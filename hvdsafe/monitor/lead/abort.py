@@ -51,6 +51,7 @@ class Abort:
         self._status = verdict.status or assignment.options.exit_code
         self._path: str | None = None
         self._is_ours = True  # no other leader, cut off from this one, has claimed the report
+        self._wrap_up_of_other: WrapUp | None = None  # from the report of that leader
         self._rescued: dict[str, object] = {}
         self._errors: list[Exception] = []
         self._until_announced = Wait(NEVER)
@@ -91,7 +92,7 @@ class Abort:
         in_teardown = end_order.hung_in_teardown(self._job, self._evidence)  # the states from before the stacks
         job = self._inquiry.job()
         last_ranks = end_order.last_ranks(job, in_teardown)
-        root_causes = end_order.root_causes(job, self._refined.culprits)
+        root_causes = end_order.root_causes(job, (self._wrap_up_of_other or self._refined).culprits)
         return End(self._status, True, pack_ranks(last_ranks), pack_ranks(root_causes))
 
     def _attempt(self, stage: Stage, steps: Steps[None]) -> Steps[None]:
@@ -142,6 +143,7 @@ class Abort:
             # The launcher ends everything at the first exit, and the other monitor is still writing.
             # It may be rescuing too, and this side cannot hear when that is over.
             yield from self._pacer.pause(1.0 + max(state.limit.rescue_seconds for state in self._job.states))
+            self._wrap_up_of_other = yield from self._pacer.result_of(self._outlet.wrap_up_for_report())
             return
         limit = FILE_LIMIT + len(self._job.states) / 2000
         self._path = yield from self._pacer.result_of(self._outlet.save(report), limit)
@@ -201,8 +203,7 @@ class Abort:
     def _wrap_up(self) -> Steps[None]:
         verdict, seconds = self._refined, self._assignment.options.callback_timeout
         order = WrapUp(verdict.cause.value, verdict.culprits, headline.summary(verdict), self._path, seconds)
-        yield from self._inquiry.ask(order, self._inquiry.reachable(), seconds + 2.0)
-        yield from self._inquiry.poll(is_hurried=True)  # a rank may have gone on into MPI_Finalize
+        yield from self._inquiry.wrap_up(self._wrap_up_of_other or order)
 
 
 def _progress_at(state: RankState) -> float:

@@ -9,7 +9,7 @@ from hvdsafe.link.roster import Round
 from hvdsafe.link.seam import Link
 from hvdsafe.model.causes import Traits
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.messages import Collect, Depth, Message, Poll
+from hvdsafe.model.messages import Collect, Depth, Message, Poll, WrapUp
 from hvdsafe.model.state import Phase
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.collect import collectors
@@ -59,6 +59,10 @@ class Inquiry:
         """Refreshes all states, touching no rank. False if a monitor within reach did not answer."""
         answers = yield from self.ask(Poll(), self.reachable(), _HURRIED if is_hurried else 1.0)
         return answers.is_complete()
+
+    def wrap_up(self, order: WrapUp) -> Steps[None]:
+        yield from self.ask(order, self.reachable(), order.seconds + 2.0)
+        yield from self.poll(is_hurried=True)  # a rank may have gone on into MPI_Finalize
 
     def collect_from_all(self, traits: Traits, patience: float = 0.4) -> Steps[dict[int, Evidence]]:
         patience = _HURRIED / 2 if traits.is_hurried else patience

@@ -116,7 +116,7 @@ class Leader:
         if debug.is_on():
             debug.log(f"judged {len(job.present)} live ranks, quiet for {deadlines.quiet_for(job):.1f}s: {verdict}")
         if (yield from self._was_reported_by_another()):
-            self._end_without_report(None, is_abort=True)
+            yield from self._follow_report()
         elif verdict is None:
             self._reported = None
             self._note_deadline(job)
@@ -187,12 +187,14 @@ class Leader:
 
         return Wait(self._began_at + _CONNECTING, all_were_heard)
 
-    def _end_without_report(self, status: int | None, is_abort: bool) -> None:
+    def _end_without_report(self, status: int | None, is_abort: bool, culprits: tuple[int, ...] = ()) -> None:
         options = self._assignment().options
         if options.action == "abort":
             self._pacer.enter(Stage.ENDED)
-            last_ranks = pack_ranks(end_order.last_ranks(self._inquiry.job()))
-            self._inquiry.tell(End(status or options.exit_code, is_abort, last_ranks))
+            job = self._inquiry.job()
+            last_ranks = pack_ranks(end_order.last_ranks(job))
+            root_causes = pack_ranks(end_order.root_causes(job, culprits))
+            self._inquiry.tell(End(status or options.exit_code, is_abort, last_ranks, root_causes))
         else:
             self._inquiry.tell(Release())
 
@@ -218,6 +220,13 @@ class Leader:
                 state = others.states.get(state.rank) or state._replace(process=Process(is_unwatched=is_past_init))
             states.append(state)
         return Job(job.now, states, job.limits)
+
+    def _follow_report(self) -> Steps[None]:
+        self._pacer.enter(Stage.WRAPPING_UP)
+        order = yield from self._pacer.result_of(self._outlet.wrap_up_for_report())
+        if order is not None:
+            yield from self._inquiry.wrap_up(order)
+        self._end_without_report(None, is_abort=True, culprits=order.culprits if order else ())
 
     def _was_reported_by_another(self) -> Steps[bool]:
         assignment = self._assignment()

@@ -17,6 +17,7 @@ from hvdsafe.jobdir.requests import Request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.metrics.feed import Feed
 from hvdsafe.metrics.figures import Figures
+from hvdsafe.model.messages import WrapUp
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.report import render
 from hvdsafe.report.build import Report
@@ -54,6 +55,19 @@ class Outlet:
         """When the folder's report was written; 0 if there is none."""
         path = self._assignment().folder.path / store.REPORT
         return self._start(lambda: path.stat().st_mtime if path.exists() else 0.0)
+
+    def wrap_up_for_report(self) -> Future[WrapUp | None]:
+        """The order that goes with the report of another monitor. None if the report is that of an earlier launch."""
+        folder, seconds = self._assignment().folder.path, self._assignment().options.callback_timeout
+
+        def read() -> WrapUp | None:
+            if (folder / store.REPORT).stat().st_mtime < self._began_on:
+                return None
+            report = store.read_report(folder / store.REPORT)
+            path = str(folder / "report.txt")
+            return WrapUp(report["cause"], tuple(report["culprits"]), report["summary"], path, seconds)
+
+        return self._start(read)
 
     def claim(self) -> Future[bool]:
         return self._start(lambda: self._assignment().folder.claim(self._began_on - 60))
