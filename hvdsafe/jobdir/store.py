@@ -15,6 +15,7 @@ from hvdsafe.util import debug
 
 FORMAT = 1
 REPORT = "report.json"
+REPORT_TEXT = "report.txt"
 MAX_FILE_SIZE = 256 << 20
 # Marks a report folder that hvdsafe made, and so may remove once it is empty.
 _MADE_HERE = ".made-by-hvdsafe"
@@ -126,9 +127,9 @@ def _add_report(folder: Path, report: dict[str, Any], text: str) -> Path:
             with debug.ignoring(FileNotFoundError):
                 (folder / f"report.{suffix}").rename(folder / f"report-{number}.{suffix}")
     write_report(folder, report, text)
-    return folder / "report.txt"
+    return folder / REPORT_TEXT
 
 
 def write_report(folder: Path, report: dict[str, Any], text: str) -> None:
-    write_atomically(folder / "report.txt", text)
+    write_atomically(folder / REPORT_TEXT, text)
     write_json(folder / REPORT, report)

@@ -64,7 +64,7 @@ class Outlet:
             if (folder / store.REPORT).stat().st_mtime < self._began_on:
                 return None
             report = store.read_report(folder / store.REPORT)
-            path = str(folder / "report.txt")
+            path = str(folder / store.REPORT_TEXT)
             return WrapUp(report["cause"], tuple(report["culprits"]), report["summary"], path, seconds)
 
         return self._start(read)
