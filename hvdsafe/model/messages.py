@@ -43,6 +43,7 @@ class Descriptors(NamedTuple):
     stderr_pipe: Optional[int]  # the reading end of the rank's stderr, where that passes through a relay
     stderr_copy: Optional[int]  # the relay's copy of it
     pmi: Optional[int]
+    mailbox: Optional[int]  # holds the rank's connection to Open MPI's launcher
     lifeline: Optional[int]  # to the process that stands in for the rank before the launcher
 
 
@@ -299,5 +300,4 @@ class Release(Message):
 class End(Message):
     status: int
     is_abort: bool  # or else what is left of a job that was interrupted
-    last_ranks: str = ""  # packed: these end a moment after the others
     root_causes: str = ""  # packed: torchrun should see these end first

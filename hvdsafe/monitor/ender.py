@@ -24,7 +24,7 @@ RELEASE_LIMIT = 90.0  # the driver can take half a minute to release pinned memo
 _EXIT_WAIT = 1.0
 _GIL_WAIT = 2.0
 _FAMILY_LIMIT = 0.5
-_DELAY_OF_THE_LAST = 0.5
+_FOR_THE_OTHER_RANKS = 0.5
 _SEARCH_LIMIT = 3.0
 
 
@@ -56,13 +56,10 @@ class Ender:
     def __init__(self, process: RankProcess, descriptors: Descriptors, owner: str) -> None:
         self._process, self._descriptors, self._owner = process, descriptors, owner
 
-    def end(self, status: int, kills_descendants: bool, goes_last: bool) -> bool:
+    def end(self, status: int, kills_descendants: bool) -> bool:
         """False if the rank outlives SIGKILL, as in a wedged driver."""
         # Once the rank has gone, its children are no longer known as such.
         family = threads.run_within("family", _FAMILY_LIMIT, self._family) if kills_descendants else None
-        is_under_mpich = self._descriptors.pmi is not None
-        if goes_last and not is_under_mpich:
-            self._process.wait_for_death(_DELAY_OF_THE_LAST)
         switch = self._descriptors.exit_switch
         if switch is not None:
             with debug.ignoring(OSError):
@@ -73,9 +70,9 @@ class Ender:
         if kills_descendants:
             threads.run_within("kill", _SEARCH_LIMIT, lambda: kill_all(family or ()))
             self.kill_descendants()
-        if is_under_mpich:
-            # Once our copy of the PMI socket closes, its launcher kills the ranks that are left, and reports that.
-            time.sleep(_DELAY_OF_THE_LAST)
+        if self._descriptors.pmi is not None:
+            # Once our copy of the PMI socket closes, MPICH's launcher kills the ranks that are left, and reports that.
+            time.sleep(_FOR_THE_OTHER_RANKS)
         return self._process.wait_for_death(RELEASE_LIMIT)
 
     def kill_descendants(self) -> None:

@@ -52,13 +52,14 @@ from hvdsafe.monitor.lead.stages import Stage
 from hvdsafe.monitor.stay import Stay
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.monitor.watch.watcher import Watcher
+from hvdsafe.record import launcher_connection
 from hvdsafe.util import debug, linux, threads
 from hvdsafe.util.text import duration, say, unpack_ranks
 
 
 class Monitor:
     def __init__(self, rank_pid: int, setup: Setup, control: Control) -> None:
-        self._control, self._signals = control, setup.descriptors.signals
+        self._control, self._signals, self._mailbox = control, setup.descriptors.signals, setup.descriptors.mailbox
         self._assignment = Assignment(setup.rank, setup.size, setup.folder, setup.settings)
         self._clock = AwakeClock(longest_gap=lambda: self._assignment.tick + min(self._assignment.tick, 0.3) + 0.1)
         self._reassign()
@@ -185,6 +186,9 @@ class Monitor:
         self._node.close()
         if self._sockets is not None:
             threads.run_within("linger", 0.3, self._sockets.context.term)
+        if state.dead and self._mailbox is not None:
+            with debug.ignoring(OSError):
+                launcher_connection.hold_until_closed(self._mailbox)
 
     # What the rank tells its monitor.
 
@@ -305,8 +309,7 @@ class Monitor:
         debug.log(f"ending the rank with status {order.status}")
         try:
             kills_descendants = order.is_abort or not chose_its_end(state)
-            goes_last = state.rank in unpack_ranks(order.last_ranks, self._node.size)
-            if not self._ender.end(order.status, kills_descendants, goes_last):
+            if not self._ender.end(order.status, kills_descendants):
                 waited = duration(ender.RELEASE_LIMIT)
                 say(f"rank {self._node.rank} is still there {waited} after SIGKILL; its host may need a reboot.")
             self._stay.wait_until_stand_in_is_dismissed()

@@ -41,6 +41,7 @@ from hvdsafe.rank.responder import Responder
 from hvdsafe.rank.stderr_route import StderrRoute
 from hvdsafe.record import layout
 from hvdsafe.record.exit_switch import ExitSwitch
+from hvdsafe.record.launcher_connection import Mailbox
 from hvdsafe.record.stopwatch import stopwatch
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug, linux, spawn, threads
@@ -61,7 +62,7 @@ class Protection:
     ) -> None:
         """Raises OSError if the monitor cannot be started, and then leaves nothing behind."""
         self.is_active = True
-        self.responder = Responder(compute_stream)
+        self.responder = Responder(compute_stream, self.share_connection_to_launcher)
         self._owner, self._settings = owner, _settings(options, dumps)
         self._folder = f"launch-{launcher.launch_key()}"
         self._listen: Listen | None = None  # these two are repeated to a restarted monitor
@@ -88,9 +89,9 @@ class Protection:
         signals, self._signal_writer = self._owned.pipe(os.O_NONBLOCK)
         dump = self._owned.adopt(linux.memory_file("hvdsafe-dump"))
         pipe, copy = (self._stderr.pipe, self._stderr.copy) if self._stderr else (None, None)
-        self._shared = Descriptors(
-            record, dump, signals, switch.writer, pipe, copy, launcher.pmi_socket(), stand_in.lifeline()
-        )
+        self._mailbox = Mailbox(self._owned)
+        to_launcher = (launcher.pmi_socket(), self._mailbox.reader, stand_in.lifeline())
+        self._shared = Descriptors(record, dump, signals, switch.writer, pipe, copy, *to_launcher)
         self._start_monitor()
         undo.callback(lambda: self._control.detach())
         # Open MPI and UCX allow any tracer as they start, and naming ours after that would break their shared memory.
@@ -147,6 +148,10 @@ class Protection:
         self._connect = order
         if self.is_active:
             self._control.ask_within(spawn.START_LIMIT, order, Ping)
+
+    def share_connection_to_launcher(self) -> None:
+        with debug.ignoring(OSError):
+            self._mailbox.send_connection()
 
     def alert(self) -> None:
         self._control.tell(Look())

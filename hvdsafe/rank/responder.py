@@ -62,10 +62,10 @@ class _Pulse:
 
 
 class Responder:
-    def __init__(self, compute_stream: Callable[[], StreamWait | None]) -> None:
+    def __init__(self, compute_stream: Callable[[], StreamWait | None], before_end: Callable[[], None]) -> None:
         self.wrapped_up = threading.Event()
         self.held_until = 0.0
-        self._compute_stream, self._pulse = compute_stream, _Pulse()
+        self._compute_stream, self._before_end, self._pulse = compute_stream, before_end, _Pulse()
         self._positions: dict[int, tuple[tuple[int, int], ...]] = {}
 
     def answer(self, control: Control, request: Request) -> None:
@@ -101,6 +101,7 @@ class Responder:
         if isinstance(question, Save):
             return Saved(rescuer.attempt(question))
         if isinstance(question, WrapUp):
+            self._before_end()
             abort = callbacks.Abort(question.cause, question.culprits, question.summary, question.report)
             callbacks.run(abort, question.seconds)
             self.wrapped_up.set()

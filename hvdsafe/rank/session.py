@@ -309,6 +309,7 @@ class Session(endings.Listener):
     def before_process_ends(self) -> None:
         if self._protection is not None:
             self._protection.give_stderr_back()
+            self._protection.share_connection_to_launcher()
 
 
 def _options_from(given: Mapping[str, Any]) -> Options:

@@ -8,6 +8,8 @@ import mmap
 import os
 import select
 import signal
+import socket
+import struct
 import time
 
 ANY_TRACER = -1
@@ -64,6 +66,15 @@ def resume_on_activity(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
+def ipv4_peer(descriptor: int) -> tuple[str, int] | None:
+    """A socket object would not do: under a default timeout it makes the user's socket non-blocking."""
+    address = ctypes.create_string_buffer(16)  # struct sockaddr_in
+    if _libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint32(len(address)))) != 0:
+        return None
+    family, port, host = struct.unpack_from("H2s4s", address.raw)
+    return (socket.inet_ntoa(host), int.from_bytes(port, "big")) if family == socket.AF_INET else None
+
+
 def pipe_events(pipe: int, seconds: float = 0.0) -> int:
     poller = select.poll()
     poller.register(pipe, select.POLLIN)
@@ -104,6 +115,10 @@ def leave_family() -> None:
         os.write(1, b"%d" % pid)
         os._exit(0)
     take_helper_name()  # a rank that is process 1 adopts it all the same
+    point_at_nothing(1)
+
+
+def point_at_nothing(descriptor: int) -> None:
     nothing = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nothing, 1)
+    os.dup2(nothing, descriptor)
     os.close(nothing)

@@ -13,7 +13,7 @@ from hvdsafe.jobdir.requests import Kind, Request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.roster import Round
 from hvdsafe.link.seam import Link
-from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, PythonFrame, PythonThread
 from hvdsafe.model.messages import About, Collect, Configure, Depth, End, Examine, Poll, Release, Save, WrapUp
 from hvdsafe.model.state import NEVER, Failure, Life, Phase, RankState
 from hvdsafe.monitor.assignment import Assignment
@@ -306,46 +306,6 @@ def test_a_monitor_that_leaves_the_report_to_another_ends_its_rank_by_that_repor
     simulation.report_of_other = WrapUp("unreachable", (0,), "Rank 0 cannot be reached.", "report.txt", 10.0)
     assert simulation.run(605).orders(WrapUp) == [simulation.report_of_other] and simulation.reports == []
     assert simulation.orders(End) == [End(75, is_abort=True, root_causes="0")]
-
-
-@pytest.mark.parametrize(("second", "last_ranks"), [("exiting", "0"), ("finished", "")])
-def test_ranks_in_mpi_finalize_end_last_unless_all_are_there(second, last_ranks):
-    simulation = Simulation(lambda now: job(now, ("python", "finished"), ("python", second)), warn_after="off")
-    assert [(end.status, end.last_ranks) for end in simulation.run(301).orders(End)] == [(75, last_ranks)]
-
-
-def main_thread_in(symbol):
-    return Evidence(native=(NativeThread("python", True, 1, (NativeFrame(symbol, "lib.so"),)),))
-
-
-@pytest.mark.parametrize(
-    ("symbols", "last_ranks"),
-    [
-        (["ompi_mpi_finalize", "clock_nanosleep"], "0"),
-        (["clock_nanosleep", "ompi_mpi_finalize"], "1"),
-        (["ompi_mpi_finalize", "ompi_mpi_finalize"], ""),
-        (["clock_nanosleep", "clock_nanosleep"], ""),
-    ],
-)
-def test_a_rank_that_hangs_in_a_destructor_is_not_in_mpi_finalize(symbols, last_ranks):
-    simulation = Simulation(lambda now: job(now, ("python", "finished"), ("python", "finished")), warn_after="off")
-    simulation.evidence_of = dict(enumerate(map(main_thread_in, symbols)))
-    assert [(end.status, end.last_ranks) for end in simulation.run(301).orders(End)] == [(75, last_ranks)]
-
-
-def test_a_stack_from_before_a_rank_finished_does_not_keep_it_out_of_mpi_finalize():
-    def situation(now):
-        return job(now, ("python", "finished"), ("python", "finished" if simulation.orders(WrapUp) else "exiting"))
-
-    simulation = Simulation(lambda now: job(now, "python", "python"), warn_after="off")
-    simulation.situation = situation
-    simulation.evidence_of = {0: main_thread_in("ompi_mpi_finalize"), 1: main_thread_in("clock_nanosleep")}
-    assert simulation.run(301).orders(End) == [End(75, True, "")]
-
-
-def test_ranks_in_mpi_finalize_end_last_in_an_interrupted_job_too():
-    simulation = Simulation(lambda now: job(now, ("python", "terminated"), ("python", "finished"), "allreduce"))
-    assert simulation.run(5).orders(End) == [End(143, False, "1")]
 
 
 @pytest.mark.parametrize(("fate", "root_causes"), [("crashed", "1"), ("vanished", "")])

@@ -273,6 +273,20 @@ def never_exits(registers):
     train()
 
 
+def fails_after_the_others_have_finished(how, finishes):
+    get_going()
+    if rank == 1:
+        wait_for("fail")
+        if how == "aborts":
+            hvdsafe.abort("the checkpoint is corrupt")
+        raise_an_error()
+    elif finishes == "by itself":
+        tell("finalizing")
+        sys.modules["mpi4py.MPI"].Finalize()
+    else:
+        atexit.register(tell, "finalizing")
+
+
 def aborts_with_callbacks():
     init()
     hvdsafe.on_abort(block_for_ever)

@@ -1,5 +1,6 @@
 """Programs that are slow or odd but healthy, on any backend."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
@@ -304,6 +305,15 @@ def is_disabled():
     assert hvdsafe.agree(rank == 0).out_of_data == (1,)
     hvdsafe.shutdown()
     assert surroundings() == before
+
+
+def one_rank_skips_mpi_finalize():
+    init()
+    train()
+    if rank == 1:
+        wait_for("exiting")
+        os._exit(0)
+    atexit.register(touch, "exiting")
 
 
 def has_its_own_out_of_range_error():

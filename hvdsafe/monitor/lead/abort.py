@@ -89,11 +89,8 @@ class Abort:
         return True
 
     def _order_to_end(self) -> End:
-        in_teardown = end_order.hung_in_teardown(self._job, self._evidence)  # the states from before the stacks
-        job = self._inquiry.job()
-        last_ranks = end_order.last_ranks(job, in_teardown)
-        root_causes = end_order.root_causes(job, (self._wrap_up_of_other or self._refined).culprits)
-        return End(self._status, True, pack_ranks(last_ranks), pack_ranks(root_causes))
+        culprits = (self._wrap_up_of_other or self._refined).culprits
+        return End(self._status, True, pack_ranks(end_order.root_causes(self._inquiry.job(), culprits)))
 
     def _attempt(self, stage: Stage, steps: Steps[None]) -> Steps[None]:
         self._pacer.enter(stage)

@@ -62,7 +62,7 @@ class Inquiry:
 
     def wrap_up(self, order: WrapUp) -> Steps[None]:
         yield from self.ask(order, self.reachable(), order.seconds + 2.0)
-        yield from self.poll(is_hurried=True)  # a rank may have gone on into MPI_Finalize
+        yield from self.poll(is_hurried=True)  # a culprit may have gone on to its exit
 
     def collect_from_all(self, traits: Traits, patience: float = 0.4) -> Steps[dict[int, Evidence]]:
         patience = _HURRIED / 2 if traits.is_hurried else patience

@@ -191,10 +191,8 @@ class Leader:
         options = self._assignment().options
         if options.action == "abort":
             self._pacer.enter(Stage.ENDED)
-            job = self._inquiry.job()
-            last_ranks = pack_ranks(end_order.last_ranks(job))
-            root_causes = pack_ranks(end_order.root_causes(job, culprits))
-            self._inquiry.tell(End(status or options.exit_code, is_abort, last_ranks, root_causes))
+            root_causes = pack_ranks(end_order.root_causes(self._inquiry.job(), culprits))
+            self._inquiry.tell(End(status or options.exit_code, is_abort, root_causes))
         else:
             self._inquiry.tell(Release())
 
