@@ -9,6 +9,12 @@ from tests.jobs.harness import LIMIT, assert_ended, assert_survived, ranks, wait
 SIZE = 4
 
 
+def wait_until_in_mpi_finalize(rank):
+    """Nothing else in its exit naps thousands of times a second."""
+    before = rank.num_ctx_switches().voluntary
+    wait_until(lambda: rank.num_ctx_switches().voluntary > before + 1000, lambda: f"{rank} to reach MPI_Finalize")
+
+
 @pytest.mark.parametrize(
     ("how", "finishes", "cause", "status"),
     [
@@ -22,6 +28,8 @@ def test_mpirun_finds_all_ranks_gone_at_once(jobs, how, finishes, cause, status)
     with jobs.start("hangs.fails_after_the_others_have_finished", how, finishes, ranks=SIZE, timeout="1h") as job:
         wait_for_log(job, "finalizing", SIZE - 1)
         everyone, mpirun = ranks(job), psutil.Process(job.process.pid)
+        for rank in everyone[:1] + everyone[2:]:
+            wait_until_in_mpi_finalize(rank)
         mpirun.suspend()
         jobs.touch("fail")
         wait_until(lambda: all(rank.status() == psutil.STATUS_ZOMBIE for rank in everyone), lambda: "the ranks' end")
