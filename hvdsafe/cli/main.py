@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import io
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from hvdsafe import __version__
 from hvdsafe.cli import help_lists
 from hvdsafe.errors import Error, OptionError, UsageError
-from hvdsafe.util import values
+from hvdsafe.util import linux, values
 from hvdsafe.util.text import printable
 
 _JOB_HELP = "a job's name, a unique part of it, or its folder (default: the only running job)"
@@ -139,7 +138,7 @@ def main(words: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        linux.point_at_nothing(1)
         return 0
     program()  # outside the handlers above: its exceptions are its own
     return 0

@@ -35,7 +35,7 @@ class Simulation(Link):
         self.is_leading, self.silent, self.hung_files = True, set(), False
         self.evidence, self.snapshots, self.is_claimed = STACKS, Snapshots(), False
         self.asked, self.said, self.reports, self.requests, self.replies, self.stages = [], [], [], [], [], []
-        self.events, self.receiver_hangs, self.evidence_of = [], False, {}
+        self.events, self.receiver_hangs = [], False
         self.report_of_other = None
         settings = Configure(Options(**resolve(options, environ={})), About(), None)
         assignment = Assignment(rank, self.size, "job", settings, is_linked)
@@ -69,8 +69,7 @@ class Simulation(Link):
         answers = Round(ranks)
         if type(question) not in self.silent:
             for rank in ranks:
-                evidence = self.evidence_of.get(rank, self.evidence)
-                answers.add([rank], evidence if isinstance(question, Collect) else NO_EVIDENCE)
+                answers.add([rank], self.evidence if isinstance(question, Collect) else NO_EVIDENCE)
         return answers
 
     def _done(self, result=None):
