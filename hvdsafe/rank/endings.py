@@ -62,6 +62,13 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.inspect) or "ipykernel.kernelapp" in sys.modules
 
 
+def skips_mpi_finalize() -> bool:
+    """Whether the program has told mpi4py not to call it at exit. By default it does if it starts MPI."""
+    settings = getattr(sys.modules.get("mpi4py"), "rc", None)
+    finalize = getattr(settings, "finalize", None)
+    return (getattr(settings, "initialize", True) if finalize is None else finalize) in (False, "no")
+
+
 class Endings:
     """Installs itself for the rest of the process's life."""
 

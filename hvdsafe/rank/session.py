@@ -309,7 +309,8 @@ class Session(endings.Listener):
     def before_process_ends(self) -> None:
         if self._protection is not None:
             self._protection.give_stderr_back()
-            self._protection.share_connection_to_launcher()
+            if not endings.skips_mpi_finalize():
+                self._protection.share_connection_to_launcher()
 
 
 def _options_from(given: Mapping[str, Any]) -> Options:

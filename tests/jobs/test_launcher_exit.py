@@ -46,6 +46,7 @@ def test_a_script_that_reads_its_rank_s_log_to_the_end_is_not_kept_waiting(jobs)
     assert "the launcher has closed the rank's connection" in seen and "has kept the rank's connection" not in seen
 
 
-def test_a_rank_that_may_exit_without_mpi_finalize_keeps_nobody_there(jobs):
+@pytest.mark.parametrize("program", ["one_rank_skips_mpi_finalize", "only_one_rank_calls_mpi_finalize"])
+def test_a_rank_that_may_exit_without_mpi_finalize_keeps_nobody_there(jobs, program):
     may_skip = {"PRTE_MCA_prte_allowed_exit_without_sync": "1"}
-    assert_survived(jobs.run("healthy.one_rank_skips_mpi_finalize", env=may_skip, timeout="1h"), jobs)
+    assert_survived(jobs.run(f"healthy.{program}", env=may_skip, timeout="1h"), jobs)

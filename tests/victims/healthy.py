@@ -316,6 +316,19 @@ def one_rank_skips_mpi_finalize():
     atexit.register(touch, "exiting")
 
 
+def only_one_rank_calls_mpi_finalize():
+    import mpi4py
+
+    mpi4py.rc.finalize = False
+    init()
+    train()
+    if rank == 0:
+        touch("exiting")
+        mpi4py.MPI.Finalize()
+    else:
+        wait_for("exiting")
+
+
 def has_its_own_out_of_range_error():
     class OutOfRangeError(Exception):
         pass
