@@ -56,8 +56,9 @@ def test_cuda_synchronize_has_a_hard_deadline(jobs, new_driver):
 
 @pytest.mark.slow
 def test_busy_without_a_step_and_stacks_on_demand(jobs, new_driver):
-    with jobs.start("gpu.filters_for_ever", on="tensorflow", env=on(new_driver), timeout=8, warn_after=1) as job:
-        wait_for_log(job, "no progress")
+    env = {**on(new_driver), "HOROVOD_STALL_CHECK_DISABLE": "1"}  # so that only stacks tell the ranks apart
+    with jobs.start("gpu.filters_for_ever", on="tensorflow", env=env, timeout=8) as job:
+        wait_for_log(job, "filtering", 2)
         dump = jobs.command("dump", "--full")
         outcome = job.finish(LIMIT)
     assert dump.returncode == 0 and "FilterDatasetOp" in dump.stdout, dump

@@ -4,7 +4,7 @@ import math
 from concurrent.futures import Future
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvdsafe.diagnosis import end_order
@@ -21,6 +21,7 @@ from hvdsafe.monitor.lead import abort
 from hvdsafe.monitor.lead.leader import Leader
 from hvdsafe.monitor.lead.stages import Stage
 from hvdsafe.options import Options, resolve
+from hvdsafe.util.text import unpack_ranks
 from tests.unit.states import LIMITS, changed, job, places, state
 
 STACKS = Evidence(python=(PythonThread("MainThread", True, 1, (PythonFrame("train.py", 7, "load"),)),))
@@ -242,6 +243,21 @@ def test_a_request_is_answered_once():
     simulation.requests = [Request(Kind.DUMP, "a")]
     (answer,) = simulation.run(10).replies
     assert answer["awaited"] == (1,) and answer["stacks"][0]["ranks"] == [1]
+
+
+@settings(max_examples=10)
+@given(st.lists(places, min_size=1, max_size=12))
+@example(["step", "step"])
+@example(["allreduce", "allreduce", "allreduce"])
+def test_a_dump_has_the_native_stacks_that_a_report_would_have(where):
+    def traced(simulation):
+        (request,) = [order for order in simulation.orders(Collect) if order.depth is Depth.SUSPECTS]
+        return set(unpack_ranks(request.ranks, len(where)))
+
+    dumped = Simulation(lambda now: job(now, *where))
+    dumped.requests = [Request(Kind.DUMP, "a")]
+    reported = Simulation(lambda now: job(now, *where))
+    assert traced(dumped.run(10)) == traced(reported.run(601))
 
 
 def test_a_standby_does_nothing_until_it_leads():

@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+import sys
 
-from common import init, main, rank, tell, train, train_until
+from common import init, main, rank, train, train_until
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute
@@ -111,10 +112,15 @@ def filters_for_ever():
     import tensorflow as tf
 
     get_going()
-    endless = iter(tf.data.Dataset.range(1).repeat().filter(lambda x: x >= rank))
+
+    def announce(x):
+        tf.print("filtering", output_stream=sys.stdout)
+        return x
+
+    zero = tf.data.Dataset.range(1)
+    endless = iter(zero.map(announce).concatenate(zero.repeat()).filter(lambda x: x >= rank))
     step = tf.function(lambda first: hvd.allreduce(tf.constant(0) if first else tf.cast(next(endless), tf.int32)))
     step(True)
-    tell("ready")
     step(False)
 
 

@@ -128,7 +128,9 @@ class Adviser:
             answer["slow"] = {"ranks": self._slow_ranks, "text": self._spells.current.headline}
         if kind is Kind.DUMP:
             evidence = yield from self._inquiry.collect_from_all(Traits(), patience=2.0)
-            evidence = yield from self._inquiry.collect_in_depth(evidence, awaited, Traits())
+            # Where no rank stands out, equal Python stacks hide the culprit, and only native stacks can show it.
+            suspects = awaited or warnings.suspects(job)
+            evidence = yield from self._inquiry.collect_in_depth(evidence, suspects, Traits())
             answer["stacks"] = codec.encode(build.group_stacks(evidence, first=set(awaited)))
             answer["missing"] = sorted({note for found in evidence.values() for note in found.missing})
         return answer
