@@ -35,7 +35,7 @@ def test_a_hung_job_that_is_then_killed_outright(jobs):
     with jobs.start("hangs.fails_on_request", "hold_the_gil", timeout="1h", warn_after=1.5) as job:
         wait_for_log(job, "ready", 2)
         (jobs.folder / "hang").touch()
-        wait_for_log(job, "no progress")
+        wait_for_log(job, "Suspect: rank 1")
         status = jobs.command("status").stdout
         assert "1 *" in status and "barrier" in status and "waiting for rank 1" in status
         assert "hold_the_gil" in jobs.command("dump").stdout

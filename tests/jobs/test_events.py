@@ -21,7 +21,7 @@ def read_lines(path):
 
 
 def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, receiver):
-    options = {"notify": receiver.url(), "notify_command": "cat >> told.jsonl", "warn_after": 1, "timeout": 100}
+    options = {"notify": receiver.url(), "notify_command": "cat >> told.jsonl", "warn_after": 3, "timeout": 100}
     with jobs.start("unattended.stalls_until", "go", ranks=3, **options) as job:
         wait_until(lambda: receiver.events, lambda: job.log)
         jobs.touch("go")
@@ -35,7 +35,7 @@ def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, rece
 
 def test_bad_receivers_cost_one_warning_each_and_no_url_shows_anywhere(jobs, receiver):
     urls = ",".join(receiver.url(behaviour) for behaviour in ("hang", "500", "302", "ok"))
-    options = {"notify": urls, "notify_command": "sleep 100", "notify_timeout": 3, "warn_after": 1, "timeout": 4}
+    options = {"notify": urls, "notify_command": "sleep 100", "notify_timeout": 3, "warn_after": 3, "timeout": 7}
     with jobs.start("unattended.hangs", **options) as job:
         assert receiver.is_holding.wait(LIMIT)
         assert SECRET not in str([process.info for process in psutil.process_iter(["cmdline"])])

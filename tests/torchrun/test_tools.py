@@ -12,14 +12,15 @@ from tests.jobs.harness import LIMIT, assert_ended, ranks, wait_for_log
 
 def test_status_dump_and_events_of_a_hung_job(start, jobs):
     with start("fails", "block_for_ever", timeout="1h", warn_after=1, notify_command="cat >> told.jsonl") as job:
-        wait_for_log(job, "Suspect: rank 1")
+        wait_for_log(job, "ready", 2)
+        # With so short a warn_after, a rank that is slower to import PyTorch may have caused a stall already.
+        wait_for_log(job, "Suspect: rank 1", job.log.count("Suspect: rank 1") + 1)
         status = jobs.command("status").stdout
         assert "waiting for rank 1" in status and "backward()" in status
         assert "block_for_ever" in jobs.command("dump").stdout
         ranks(job)[1].kill()
         assert_ended(job.finish(LIMIT), "crash", [1], status=1)
     events = [json.loads(line) for line in (jobs.folder / "told.jsonl").read_text().splitlines()]
-    # With so short a warn_after, a stall may come before these, if one rank is slower to import PyTorch.
     assert [(event["event"], event["ranks"]) for event in events[-2:]] == [("stall", [1]), ("abort", [1])]
 
 

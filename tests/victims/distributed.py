@@ -43,6 +43,7 @@ class Trainer:
 def fails(name, culprit="1", seconds=1800):
     trainer = Trainer(seconds)
     trainer.train()
+    tell("ready")
     if rank == int(culprit):
         fault(name)()
     trainer.train()
