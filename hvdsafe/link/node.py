@@ -17,6 +17,7 @@ from typing import Callable
 import zmq
 
 from hvdsafe.link import topology, wire
+from hvdsafe.link.client import Client
 from hvdsafe.link.roster import Roster, Round
 from hvdsafe.link.seam import Link
 from hvdsafe.link.sockets import LOOPBACK, Sockets, local_addresses
@@ -38,10 +39,10 @@ _BEAT = wire.encode(Beat())
 
 @dataclass
 class _Uplink:
-    """A superior, with a socket for each of its addresses until one has answered."""
+    """A superior, with a client for each of its addresses until one has answered."""
 
     rank: int
-    sockets: list[zmq.Socket[bytes]]
+    clients: list[Client]
     heard_at: float = NEVER
     has_left: bool = False
     states: dict[int, PackedState] = field(default_factory=dict)
@@ -90,8 +91,9 @@ class Node(Link):
             if hub.endpoint is not None:
                 addresses = [LOOPBACK] if hub.is_here and hub.endpoint.is_everywhere else hub.endpoint.addresses
                 uplink = _Uplink(hub.rank, [sockets.connect(hub.rank, to, hub.endpoint.port) for to in addresses])
-                for socket in uplink.sockets:
-                    self.poller.register(socket, zmq.POLLIN | zmq.POLLOUT)
+                for client in uplink.clients:
+                    self.poller.register(client.socket, zmq.POLLIN)
+                    self.poller.register(client.events, zmq.POLLIN)
                 self._uplinks.append(uplink)
 
     def _hears(self, uplink: _Uplink, now: float) -> bool:
@@ -161,8 +163,11 @@ class Node(Link):
         self.flush()
 
     def close(self) -> None:
-        for socket in filter(None, [self._server, *(socket for uplink in self._uplinks for socket in uplink.sockets)]):
-            socket.close()
+        if self._server is not None:
+            self._server.close()
+        for uplink in self._uplinks:
+            for client in uplink.clients:
+                client.close()
         writer, self._wake_writer = self._wake_writer, -1
         os.close(writer)
         os.close(self._wake_reader)
@@ -182,26 +187,31 @@ class Node(Link):
                 if isinstance(message, News):
                     self.take_news(sender, message, now)
         for uplink in self._uplinks:
-            for socket in [socket for socket in uplink.sockets if socket in ready]:
-                self._serve_uplink(uplink, socket, ready[socket], now)
+            self._serve_uplink(uplink, ready, now)
         if self._flush_at is not None and clock() >= self._flush_at:
             self.flush()
         return [source for source in ready if isinstance(source, int) and source != self._wake_reader]
 
-    def _serve_uplink(self, uplink: _Uplink, socket: zmq.Socket[bytes], events: int, now: float) -> None:
-        if events & zmq.POLLOUT and not socket.closed:  # just connected
-            self.poller.modify(socket, zmq.POLLIN)
-            own = self.roster.states.get(self.rank)
-            if own is not None:
-                self.publish(own, now)
-        for _, message in self._receive(socket):
-            uplink.heard_at = now
-            for other in uplink.sockets:
-                if other is not socket:
-                    self.poller.unregister(other)
-                    other.close(linger=0)
-            uplink.sockets = [socket]
-            self._from_above(uplink, message, now)
+    def _serve_uplink(self, uplink: _Uplink, ready: Collection[object], now: float) -> None:
+        for client in uplink.clients:
+            if client.events in ready:
+                client.read_events()
+            if client.is_new and self.rank in self.roster.states:
+                client.is_new = False
+                self.publish(self.own_state(), now)
+        for client in [client for client in uplink.clients if client.socket in ready]:
+            for _, message in self._receive(client.socket):
+                uplink.heard_at = now
+                self._keep_only(uplink, client)
+                self._from_above(uplink, message, now)
+
+    def _keep_only(self, uplink: _Uplink, client: Client) -> None:
+        for other in uplink.clients:
+            if other is not client:
+                self.poller.unregister(other.socket)
+                self.poller.unregister(other.events)
+                other.close(linger=0)
+        uplink.clients = [client]
 
     def _from_above(self, uplink: _Uplink, message: Message, now: float) -> None:
         with debug.ignoring(Malformed):
@@ -276,9 +286,8 @@ class Node(Link):
         self._flush_at = None
         for uplink in self._uplinks:
             for raw in _batches(uplink):
-                for socket in uplink.sockets:
-                    with debug.ignoring(zmq.Again):
-                        socket.send(raw, zmq.NOBLOCK)
+                for client in uplink.clients:
+                    client.send(raw)
 
 
 def _batches(uplink: _Uplink) -> Iterator[bytes]:

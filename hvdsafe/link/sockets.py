@@ -15,6 +15,7 @@ import psutil
 import zmq
 from zmq.utils import z85
 
+from hvdsafe.link.client import Client
 from hvdsafe.link.wire import MAX_MESSAGE
 from hvdsafe.util import debug
 
@@ -86,13 +87,11 @@ class Sockets:
         server.close()
         raise LinkError(f"no free port on {address}" + (f" from {ports[0]} to {ports[1]}" if ports else ""))
 
-    def connect(self, hub: int, address: str, port: int) -> zmq.Socket[bytes]:
+    def connect(self, hub: int, address: str, port: int) -> Client:
         client = self._new(zmq.DEALER)
         client.curve_serverkey = zmq.curve_public(self._key_of(hub))
         client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
-        client.immediate = True  # queue nothing for a peer that is not there: it would arrive stale
         client.reconnect_ivl_max = 2000
         client.connect_timeout = 5000
         client.tcp_maxrt = 15_000  # after a partition, reconnect rather than wait out TCP's back-off
-        client.connect(f"tcp://{address}:{port}")
-        return client
+        return Client(client, f"tcp://{address}:{port}")

@@ -4,7 +4,7 @@ import pytest
 
 from hvdsafe.drill.faults import FAULTS
 from hvdsafe.drill.launch import beside_python
-from tests.jobs.harness import LIMIT, assert_ended, wait_for_log, wait_until
+from tests.jobs.harness import LIMIT, assert_ended, monitors, wait_for_log, wait_until
 
 
 def assert_passed(result):
@@ -42,3 +42,16 @@ def test_a_host_is_cut_off(jobs, hosts):
         hosts.heal("b")
         outcome = job.finish(LIMIT)
     assert "host b" in assert_ended(outcome, "unreachable", [1], status=1)["who"]
+
+
+def test_a_monitor_that_is_held_up_still_learns_that_rank_0_has_finished(start, jobs):
+    with start("hangs_after_the_other_has_left", timeout="1h", exit_timeout=5) as job:
+        wait_for_log(job, "ready", 2)
+        wait_until(lambda: '"role": "out' not in jobs.command("status", "--json").stdout, str)
+        first, second = sorted(monitors(job), key=lambda monitor: monitor.environ()["RANK"])
+        second.suspend()
+        jobs.touch("leave")
+        wait_until(lambda: first not in monitors(job), lambda: job.log)
+        second.resume()
+        outcome = job.finish(LIMIT)
+    assert_ended(outcome, "exit_timeout", [1], status=1, frame="block_for_ever")

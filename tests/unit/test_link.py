@@ -12,8 +12,8 @@ from hvdsafe.link import topology, wire
 from hvdsafe.link.node import Node
 from hvdsafe.link.sockets import LOOPBACK, LinkError, Sockets, local_addresses
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.messages import Hub, Listen, Message, Poll
-from hvdsafe.model.state import RankState
+from hvdsafe.model.messages import End, Hub, Listen, Message, Poll
+from hvdsafe.model.state import Process, RankState
 from hvdsafe.options import Options
 from hvdsafe.util.codec import Malformed
 from tests.unit.states import job, situations, state
@@ -75,6 +75,14 @@ def test_everyone_reaches_rank_0_and_nobody_has_too_many_connections(size):
     assert max(map(below.count, set(below)), default=0) < 400
 
 
+def exchange_until(condition, *nodes):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        for node in nodes:
+            node.exchange(0.002, time.monotonic)
+
+
 class Tree:
     def __init__(self, ranks, size):
         self.sockets, self.nodes, endpoints = Sockets("secret"), {}, {}
@@ -115,6 +123,8 @@ class Tree:
 def tree():
     made = Tree([0, 7, 255, 256, 300, 301, 511], size=512)
     yield made
+    for node in made.nodes.values():
+        node.close()
     made.sockets.context.destroy(linger=0)
 
 
@@ -126,41 +136,89 @@ def test_answers_pass_through_hubs_and_standbys_take_over(tree):
     assert set(tree.ask(255)) == {7, 255, 300, 301, 511}
 
 
+@pytest.fixture
+def two_processes():
+    """The sockets of each. Ending a context waits until its connections are closed."""
+    both = Sockets("secret"), Sockets("secret")
+    yield both
+    for sockets in both:
+        sockets.context.destroy(linger=0)
+
+
+def test_the_last_words_of_a_hub_are_heard_after_it_has_closed(two_processes):
+    sockets, hub_sockets = two_processes
+    orders = []
+    hub = Node(0, 3, lambda: 60.0, lambda *_: None)
+    member = Node(1, 3, lambda: 60.0, lambda order, _: orders.append(order))
+    endpoint = hub.listen_if_hub(hub_sockets, Listen(0, 3, "secret", one_host=True), Options())
+    member.publish(RankState(1, seen_at=time.monotonic()), time.monotonic())
+    member.connect(sockets, [Hub(0, "host", True, endpoint)], time.monotonic())
+    exchange_until(lambda: 1 in hub.roster.states, hub, member)
+    hub.ask(End(75, True, ""), [1])
+    now = time.monotonic()
+    hub.leave(RankState(0, seen_at=now, process=Process(died_at=now, status=0)), now)
+    hub.close()
+    hub_sockets.context.term()
+    exchange_until(lambda: member.leads(time.monotonic()), member)
+    assert orders == [End(75, True, "")] and member.roster.states[0].dead
+    member.close()
+
+
+def test_a_hub_that_comes_back_gets_nothing_that_was_sent_in_its_absence(two_processes):
+    sockets, hub_sockets = two_processes
+    server, port = hub_sockets.listen(0, LOOPBACK, None)
+    client = sockets.connect(0, LOOPBACK, port)
+    assert client.events.poll(10_000) and client.is_connected()
+    server.close()
+    hub_sockets.context.term()
+    assert client.events.poll(10_000) and not client.is_connected()
+    client.send(b"stale")
+    server, _ = sockets.listen(0, LOOPBACK, (port, port))
+    assert client.events.poll(10_000) and client.is_connected() and client.is_new
+    client.send(b"fresh")
+    assert server.poll(10_000) and server.recv_multipart()[-1] == b"fresh"
+    client.close()
+
+
 def test_without_the_secret_nothing_gets_in_or_out(tree):
     forged = wire.encode(wire.News(({"rank": 9, "seen_at": 0, "failure": "requested"},)))
     wrong_key = Sockets("guess", tree.sockets.context).connect(0, LOOPBACK, tree.ports[0])
     no_key = tree.sockets.context.socket(zmq.DEALER)
     no_key.connect(f"tcp://{LOOPBACK}:{tree.ports[0]}")
     no_key.send(forged)
+    wrong_key.socket.send(forged)
     tree.ask(0)
-    assert not wrong_key.poll(300, zmq.POLLIN | zmq.POLLOUT) and not no_key.poll(0)
+    assert not wrong_key.socket.poll(300) and not wrong_key.is_connected() and not no_key.poll(0)
+    wrong_key.close()
     assert 9 not in tree.nodes[0].roster.states
 
 
 def test_one_hub_is_not_taken_for_another(tree):
     astray = tree.sockets.connect(0, LOOPBACK, tree.ports[255])
-    tree.ask(0)
-    assert not astray.poll(300, zmq.POLLOUT)
+    assert astray.events.poll(10_000) and not astray.is_connected()
+    astray.close()
 
 
 def test_junk_and_floods_from_inside_are_dropped(tree):
     insider = tree.sockets.connect(0, LOOPBACK, tree.ports[0])
-    assert insider.poll(10_000, zmq.POLLOUT)
+    tree.run_until(insider.is_connected)
     bodies = [{}, {"states": 3, "answers": [[]]}, {"states": [7], "answers": [["a", "0-999999999999", {}]]}]
     junk = [b"", b"\xff", *(enveloped("News", body) for body in bodies)]
     for raw in [*junk * 200, bytes(wire.MAX_MESSAGE + 1)]:
-        while not insider.poll(0, zmq.POLLOUT):
+        while not insider.socket.poll(0, zmq.POLLOUT):
             tree.nodes[0].exchange(0.001, time.monotonic)
         insider.send(raw)
     assert set(tree.ask(0)) == set(tree.nodes[0].roster.states) == set(tree.nodes)
+    insider.close()
 
 
 def test_another_version_is_noticed_and_not_believed(tree):
     newer = tree.sockets.connect(0, LOOPBACK, tree.ports[0])
-    assert newer.poll(10_000, zmq.POLLOUT)
+    tree.run_until(newer.is_connected)
     newer.send(enveloped("News", {"states": [{"rank": 9, "seen_at": 0}]}, version=wire.VERSION + 1))
     tree.run_until(lambda: tree.nodes[0].has_met_other_version)
     assert 9 not in tree.nodes[0].roster.states
+    newer.close()
 
 
 def test_choosing_an_interface():

@@ -49,6 +49,14 @@ def fails(name, culprit="1", seconds=1800):
     trainer.train()
 
 
+def hangs_after_the_other_has_left():
+    Trainer().train()
+    tell("ready")
+    if rank == 1:
+        block_for_ever()
+    wait_for("leave")
+
+
 def hangs_and_is_slow_to_end():
     trainer = Trainer()
     trainer.train()
