@@ -53,11 +53,11 @@ test-mpich: .venv-mpich/.ready
 	@touch $@
 
 test-torch: .venv-torch/.ready .venv-mpich/.ready
-	.venv-torch/bin/python -m pytest tests/torchrun -m "not slow"
+	.venv-torch/bin/python -m pytest tests/torchrun -m "portable"
 	.venv-mpich/bin/python -m pytest tests/torchrun -m "portable"
 
 test-torch-slow: .venv-torch/.ready .venv-mpich/.ready
-	.venv-torch/bin/python -m pytest tests/torchrun -m "slow"
+	.venv-torch/bin/python -m pytest tests/torchrun -m "not portable"
 	.venv-mpich/bin/python -m pytest tests/torchrun -m "not portable"
 
 .venv-cuda-gdb/.ready:

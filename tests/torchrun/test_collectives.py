@@ -32,6 +32,7 @@ def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(run):
     assert "ranks 0-1 are in backward() with DDP's all_reduce, but rank 2 is in barrier" in report["why"]
 
 
+@pytest.mark.portable
 def test_work_while_others_wait_and_collectives_that_no_hook_sees(run, jobs):
     outcome = run("works_in_many_ways", exit_timeout=1.5)
     assert_survived(outcome, jobs, spared_by="computing in Python")

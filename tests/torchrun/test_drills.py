@@ -11,28 +11,27 @@ def assert_passed(result):
     assert result.returncode == 0 and result.stdout.startswith("passed"), result.stdout + result.stderr
 
 
-def drills(mark, names):
-    return pytest.mark.parametrize("drill", [pytest.param(name, marks=[mark] * (name in names)) for name in FAULTS])
+def drills(portable):
+    cases = [pytest.param(name, marks=[pytest.mark.portable] * (name in portable)) for name in FAULTS]
+    return pytest.mark.parametrize("drill", cases)
 
 
-@drills(pytest.mark.portable, {"stuck", "frozen", "exception", "killed", "early_exit"})
+@drills(portable={"stuck", "frozen", "exception", "killed", "early_exit"})
 def test_on_one_host(jobs, drill):
     assert_passed(jobs.command("drill", drill, "--backend=torch"))
 
 
-@drills(pytest.mark.slow, set(FAULTS) - {"stuck"})
+@pytest.mark.parametrize("drill", FAULTS)
 def test_on_two_hosts(jobs, hosts, drill):
     assert_passed(jobs.command("drill", drill, "--backend=torch", "--", *hosts.torchruns()))
 
 
-@pytest.mark.slow
 def test_with_the_users_own_torchrun_command(jobs):
     assert_passed(
         jobs.command("drill", "exception", "--", beside_python("torchrun"), "--standalone", "--nproc-per-node=2")
     )
 
 
-@pytest.mark.slow
 def test_a_host_is_cut_off(jobs, hosts):
     with jobs.start("healthy.trains_until_told", on="distributed", launcher=hosts.torchruns()) as job:
         wait_for_log(job, "ready", 2)
@@ -44,6 +43,7 @@ def test_a_host_is_cut_off(jobs, hosts):
     assert "host b" in assert_ended(outcome, "unreachable", [1], status=1)["who"]
 
 
+@pytest.mark.portable
 def test_a_monitor_that_is_held_up_still_learns_that_rank_0_has_finished(start, jobs):
     with start("hangs_after_the_other_has_left", timeout="1h", exit_timeout=5) as job:
         wait_for_log(job, "ready", 2)

@@ -20,6 +20,7 @@ def train_step(**arguments):
 """
 
 
+@pytest.mark.portable
 def test_a_hung_rank(jobs):
     (jobs.folder / "hang.config").write_text(CONFIG + HANG)
     # The command of the manual, in which torchrun starts Python itself.

@@ -40,12 +40,10 @@ def test_a_second_process_group_is_protected_too(run):
     assert "survived" in outcome.log
 
 
-@pytest.mark.slow
 def test_a_hang_between_two_process_groups(run):
     assert_ended(run("starts_twice", "hangs", bare=True), "init_timeout", [1], status=1, frame="block_for_ever")
 
 
-@pytest.mark.slow
 def test_groups_that_are_not_those_of_training(run, jobs):
     outcome = run("has_unusual_groups", bare=True)
     assert_finished(outcome, jobs)
@@ -56,7 +54,7 @@ def test_a_program_without_a_process_group_may_compute_for_ever(run, jobs):
     assert_survived(run("needs_no_process_group", startup_timeout=2, busy_timeout=2, ranks=1), jobs)
 
 
-@pytest.mark.parametrize("hangs", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("hangs", [2, 3])
 def test_each_restart_has_its_own_report(run, hangs):
     # Without this, Gloo in PyTorch 2.13 may dial the addresses of the attempt before, with or without hvdsafe.
     env = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -92,12 +90,10 @@ def test_a_rank_can_signal_torchrun_as_its_parent(run):
     assert (outcome.reports, outcome.survivors, outcome.log.count("interrupted")) == ([], [], 2), outcome.log
 
 
-@pytest.mark.slow
 def test_workers_of_torch_multiprocessing_protect_themselves(run):
     assert_ended(run("spawns_its_workers", "protected", bare=True, launcher=[]), "stuck", [1], status=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("program", [("spawns_its_workers", "unprotected"), ("starts_the_other_rank_itself",)])
 def test_a_program_that_is_its_own_launcher_is_left_alone(run, jobs, program):
     outcome = run(*program, launcher=[])
