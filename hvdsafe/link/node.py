@@ -158,8 +158,9 @@ class Node(Link):
         self._flush_at = now
 
     def leave(self, state: RankState, now: float) -> None:
-        self._send_down(wire.encode(Bye(wire.pack_state(state, now))))
-        self.publish(state, now)
+        last = state._replace(process=state.process._replace(has_monitor_left=True))
+        self._send_down(wire.encode(Bye(wire.pack_state(last, now))))
+        self.publish(last, now)
         self.flush()
 
     def close(self) -> None:
@@ -218,7 +219,7 @@ class Node(Link):
             if isinstance(message, Question):
                 self._take_question(message, uplink, pass_down=self._relays(now))
             elif isinstance(message, Bye):
-                self.roster.update(wire.unpack_state(message.state, now, self.size))
+                self._take_state(wire.unpack_state(message.state, now, self.size))
                 uplink.has_left = True
 
     def take_news(self, sender: bytes, news: News, now: float) -> None:
@@ -236,13 +237,19 @@ class Node(Link):
         with debug.ignoring(Malformed):
             for packed in news.states:
                 state = wire.unpack_state(packed, now, self.size)
-                self.roster.update(state)
+                self._take_state(state)
                 for uplink in relay_to:
                     uplink.states[state.rank] = packed
         for answer in news.answers:
             self._take_answer(answer.question_id, sorted(unpack_ranks(answer.ranks, self.size)), answer.evidence)
         if self._flush_at is None and self._uplinks:
             self._flush_at = now + _BATCH_DELAY
+
+    def _take_state(self, state: RankState) -> None:
+        self.roster.update(state)
+        if state.process.has_monitor_left:
+            for answers in self._rounds.values():
+                answers.stop_waiting_for(state.rank)
 
     def _take_question(self, question: Question, asker: _Uplink | None, pass_down: bool) -> None:
         if question.id in self._askers:

@@ -40,5 +40,8 @@ class Round:
             self.answers[rank] = evidence
             self._unanswered.discard(rank)
 
+    def stop_waiting_for(self, rank: int) -> None:
+        self._unanswered.discard(rank)
+
     def is_complete(self) -> bool:
         return not self._unanswered

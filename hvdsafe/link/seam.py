@@ -31,4 +31,4 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def ask(self, question: Message, ranks: Collection[int]) -> Round:
-        """Puts it to this monitor and all below it. The round is complete once `ranks` have answered."""
+        """Puts it to this monitor and all below it. The round is complete once `ranks` have answered or left."""

@@ -171,6 +171,7 @@ class Process(NamedTuple):
     status: Optional[int] = None  # its exit status, or minus the signal; while it lives, what it gave to sys.exit
     oom_killed: bool = False
     is_unwatched: bool = False  # it has said that it goes on without a monitor
+    has_monitor_left: bool = False  # this is the last state that its monitor sent
 
 
 class Trouble(NamedTuple):

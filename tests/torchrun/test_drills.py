@@ -55,3 +55,8 @@ def test_a_monitor_that_is_held_up_still_learns_that_rank_0_has_finished(start, 
         second.resume()
         outcome = job.finish(LIMIT)
     assert_ended(outcome, "exit_timeout", [1], status=1, frame="block_for_ever")
+
+
+@pytest.mark.portable
+def test_the_end_does_not_wait_for_a_monitor_that_has_left(run):
+    assert_ended(run("finishes_during_its_callback", callback_timeout="1h"), "requested", [0], status=1)

@@ -37,7 +37,7 @@ class Simulation(Link):
         self.evidence, self.snapshots, self.is_claimed = STACKS, Snapshots(), False
         self.asked, self.said, self.reports, self.requests, self.replies, self.stages = [], [], [], [], [], []
         self.events, self.receiver_hangs = [], False
-        self.report_of_other = None
+        self.report_of_other, self.awaited = None, set()
         settings = Configure(Options(**resolve(options, environ={})), About(), None)
         assignment = Assignment(rank, self.size, "job", settings, is_linked)
         self.leader = Leader(self, self, lambda: assignment, lambda: self.now)
@@ -67,6 +67,7 @@ class Simulation(Link):
     def ask(self, question, ranks):
         self.asked.append((self.now, question))
         self.stages.append(self.leader.stage)
+        self.awaited.update(ranks)
         answers = Round(ranks)
         if type(question) not in self.silent:
             for rank in ranks:
@@ -297,6 +298,12 @@ def test_a_rank_that_is_killed_with_no_peer_within_reach_is_reported(peer):
     simulation.alarms = lambda: int(simulation.now > 0)  # the leader hears of the death at once
     simulation.run(0.01).run(10)
     assert simulation.reports[0]["culprits"] == [0] and not simulation.orders(Release)
+
+
+def test_a_monitor_that_has_left_is_not_asked():
+    crashed = state(1, 0.0, "allreduce", "crashed", has_monitor_left=True)
+    simulation = Simulation(lambda now: [state(0, now, "allreduce"), crashed]).run(10)
+    assert simulation.reports[0]["culprits"] == [1] and simulation.awaited == {0}
 
 
 def test_before_the_monitors_have_met_a_kill_may_be_that_of_the_whole_job():

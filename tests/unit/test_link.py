@@ -164,6 +164,18 @@ def test_the_last_words_of_a_hub_are_heard_after_it_has_closed(two_processes):
     member.close()
 
 
+def test_a_round_does_not_wait_for_a_monitor_that_leaves_without_an_answer(tree):
+    tree.ask(0)
+    leaver = tree.nodes.pop(300)
+    answers = tree.nodes[0].ask(Poll(), [*tree.nodes, 300])
+    tree.run_until(lambda: set(answers.answers) == set(tree.nodes))
+    assert not answers.is_complete()
+    leaver.leave(RankState(300, seen_at=time.monotonic()), time.monotonic())
+    leaver.close()
+    tree.run_until(answers.is_complete)
+    assert 300 not in answers.answers
+
+
 def test_a_hub_that_comes_back_gets_nothing_that_was_sent_in_its_absence(two_processes):
     sockets, hub_sockets = two_processes
     server, port = hub_sockets.listen(0, LOOPBACK, None)

@@ -3,9 +3,11 @@
 import datetime
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -55,6 +57,23 @@ def hangs_after_the_other_has_left():
     if rank == 1:
         block_for_ever()
     wait_for("leave")
+
+
+def finishes_during_its_callback():
+    Trainer().train()
+    first_pid = torch.tensor(os.getpid())
+    dist.broadcast(first_pid, 0)
+    if rank == 0:
+        wait_for("has a callback")
+        hvdsafe.abort("enough")
+    # While a helper holds the rank's sockets open, its monitor is still waiting for the callbacks when it leaves.
+    sockets = [int(path.name) for path in Path("/proc/self/fd").iterdir() if path.is_socket()]
+    subprocess.Popen(["tail", f"--pid={first_pid.item()}", "-s0.1", "-f", os.devnull], pass_fds=sockets)
+    is_called = threading.Event()
+    hvdsafe.on_abort(is_called.set)
+    hvdsafe.on_abort(block_for_ever)
+    touch("has a callback")
+    is_called.wait(LONG)
 
 
 def hangs_and_is_slow_to_end():
@@ -430,8 +449,6 @@ def spawns_its_workers(protection):
 
 def starts_the_other_rank_itself(role="first"):
     """As Lightning does without a launcher."""
-    import subprocess
-
     other = subprocess.Popen([sys.executable, *sys.argv[:2], "second"]) if role == "first" else None
     trainer = Trainer(init_method=f"file://{os.getcwd()}/store", rank=int(other is None), world_size=2)
     trainer.train()

@@ -43,6 +43,7 @@ class Inquiry:
             if state.pid
             and job.now - state.seen_at <= job.limits.silence
             and not state.process.is_unwatched
+            and not state.process.has_monitor_left
             and not (state.dead and state.phase is Phase.FINALIZING)
         ]
 
