@@ -16,7 +16,7 @@ _HABIT_BURST_SECONDS = 30.0
 _HEAVY_BYTES = 1e6  # a second
 _PAGE = 4000
 _READ_AHEAD = 128_000
-_LINE = 1000  # bytes; smaller writes that reach no storage are prints
+_LINE = 1000  # bytes; smaller writes are prints, unless they bring storage more than a trickle
 _MEMORY_TRICKLE = 64_000.0  # a second
 _MEMORY_STEP = 128_000.0
 # Shares of the time in which a thread ran or was ready to.
@@ -50,6 +50,8 @@ def weigh(tied: Sequence[tuple[Worker, Tie]], scene: Scene) -> list[Effort]:
         moved = _moved(worker, tie, scene, in_busy_pipeline=pool_is_saturated and _is_in_pool(worker, scene))
         excess = _excess(worker, tie, scene, sum(moved.values()))
         moves_data = bool(moved) and (excess.bytes > _burst(worker, tie).bytes or _is_heavy(worker, moved, scene))
+        if not moves_data and Life.WRITING in moved and _writes_lines(worker.done):
+            moved[Life.PRINTING] = moved.pop(Life.WRITING)  # prints reach storage too, where the log is a file
         kept = _kept(worker, scene) if computes or tie is Tie.AWAITED else 0.0
         # An excess that has counted once is used up, so that it cannot make a later trickle count.
         excess = Use(0.0 if computes else excess.cpu, 0.0 if moves_data else excess.bytes)
@@ -126,7 +128,11 @@ def _moved(worker: Worker, tie: Tie, scene: Scene, in_busy_pipeline: bool) -> di
 
 
 def _writes_data(done: Counters) -> bool:
-    return done.storage_written > 0 or done.written >= _LINE * done.write_calls
+    return done.storage_written > 0 or not _writes_lines(done)
+
+
+def _writes_lines(done: Counters) -> bool:
+    return done.written < _LINE * done.write_calls
 
 
 def _may_use_sockets(worker: Worker, tie: Tie, scene: Scene) -> bool:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from hvdsafe.diagnosis.awaited import Class, classify, in_words
 from hvdsafe.model.evidence import Context, ContextState, NativeFrame, StreamState, TracedThread
+from hvdsafe.model.state import Life
 from hvdsafe.model.workers import Counters, Examination, Kind, Scene, Sleep, Trail, Use, Worker
 
 pytestmark = pytest.mark.portable
@@ -215,3 +216,18 @@ def test_without_ptrace_the_call_has_to_say(spinner, call, expected):
 def test_the_evidence_names_the_worker_and_the_rate():
     finding = classify(awaited(worker(OTHER, name="uploader", sleep=Sleep.SOCKET, sent=12e6)))
     assert in_words(finding.sign) == 'its thread "uploader" is sending (12 MB/s)'
+
+
+@pytest.mark.parametrize(
+    ("written", "write_calls", "storage_written", "expected"),
+    [
+        (105, 5, 0, (OPAQUE, Life.PRINTING)),
+        (105, 5, 4096, (OPAQUE, Life.PRINTING)),  # one of the lines has begun a new page of the log
+        (2000, 1, 4096, (OPAQUE, Life.WRITING)),
+        (200_000, 1000, 200_704, (ADVANCING, Life.WRITING)),
+    ],
+)
+def test_a_print_is_the_same_sign_whether_the_log_is_a_pipe_or_a_file(written, write_calls, storage_written, expected):
+    writes = {"written": written, "write_calls": write_calls, "storage_written": storage_written}
+    finding = classify(scene(main(sleep=Sleep.TIMER, wakeups=5, **writes)))
+    assert (finding.class_, finding.sign.life) == expected
