@@ -112,6 +112,7 @@ class Options:
 
 
 _PARSERS = {option.name: option.metadata["parse"] for option in fields(Options)}
+_DEFAULTS = {option.name: option.metadata["default"] for option in fields(Options)}
 _MEANINGS = {
     "timeout": 'end the job when all ranks have been blocked for this long; "auto" learns shorter limits',
     "warn_after": "warn of a stall or a slow rank after this long",
@@ -143,7 +144,7 @@ _SECRETS = {option.name for option in fields(Options) if not option.repr}
 
 def overview() -> str:
     """A line for each option, with its default."""
-    named = {option.name: f"{option.name} ({option.metadata['default'] or 'none'})" for option in fields(Options)}
+    named = {name: f"{name} ({default or 'unset'})" for name, default in _DEFAULTS.items()}
     return "\n".join(f"{heading:<23} {_MEANINGS[name]}" for name, heading in named.items())
 
 
@@ -177,7 +178,7 @@ def resolve(
     from_environ = {
         name: value
         for name, value in environ.items()
-        if name.upper().startswith(ENV_PREFIX) and name not in RETRY_VARIABLES and value.strip()
+        if name.upper().startswith(ENV_PREFIX) and name not in RETRY_VARIABLES and values.word(value)
     }
     return {
         **_read(_config_entries(config), lambda name: CONFIG_PREFIX + name, "in the config"),
@@ -202,11 +203,19 @@ def _read(entries: Mapping[str, object], spell: Callable[[str], str], where: str
             raise OptionError(f"Unknown option '{key}' {where}.{_advice(key, names)}")
         if value is not None:
             try:
-                parsed[names[key]] = _PARSERS[names[key]](value)
+                parsed[names[key]] = _parse(names[key], values.unquoted(value))
             except ValueError as error:
                 quoted = "" if names[key] in _SECRETS else f" {shorten(repr(value), 80)}"
                 raise OptionError(f"Bad value{quoted} for {key} {where}: {error}") from None
     return parsed
+
+
+def _parse(name: str, value: object) -> Any:
+    if values.is_text_for_none(value):
+        if _DEFAULTS[name] not in ("off", "false"):
+            raise ValueError("as text, that is no value. Leave the option out for its default; 'off' removes a limit.")
+        value = _DEFAULTS[name]  # both readings come to the same
+    return _PARSERS[name](value)
 
 
 def _advice(key: str, spellings: Mapping[str, str]) -> str:

@@ -9,18 +9,20 @@ import math
 import numbers
 import os
 import re
+import shlex
 import signal
 from collections.abc import Iterable
 from typing import Any
 
-from hvdsafe.util import debug
+from hvdsafe.util import debug, paths
 
 OFF = math.inf
 LONGEST = 1e9  # seconds, or 31 years. A longer duration means no limit.
 
 _YES = {"true", "yes", "y", "on", "1"}
 _NO = {"false", "no", "n", "off", "0"}
-_NEVER = {"off", "never", "none", "no", "false", "disabled", "inf", "infinity"}
+_NEVER = {"off", "never", "no", "false", "disabled", "inf", "infinity"}
+_NOTHING = {"none", "null"}  # what a template makes of a value that is missing
 _UNITS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
@@ -43,6 +45,16 @@ def word(value: object) -> str:
     return str(value).strip().strip("'\"").strip().lower()
 
 
+def unquoted(value: object) -> object:
+    """Strips the quotes around a text, which a file of variables or a config may have passed on as they were typed."""
+    found = re.fullmatch(r"""'([^']*)'|"([^"]*)\"""", value.strip()) if isinstance(value, str) else None
+    return value if found is None else found[1] or found[2] or ""
+
+
+def is_text_for_none(value: object) -> bool:
+    return isinstance(value, str) and word(value) in _NOTHING
+
+
 def seconds(value: object) -> float:
     if value is False:
         return OFF
@@ -61,6 +73,8 @@ def seconds(value: object) -> float:
 def _seconds_in(text: str) -> float:
     if text in _NEVER:
         return OFF
+    if text in _NOTHING:
+        raise ValueError("this could mean the default or no limit. Leave it out for the default, or write 'off'.")
     if re.fullmatch(rf"[+-]?{_NUMBER}", text):
         return float(text)
     clock = re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text)
@@ -102,12 +116,17 @@ def exit_code(value: object) -> int:
 def path(value: object) -> str:
     if not isinstance(value, (str, os.PathLike)) or not str(value).strip() or "\0" in str(value):
         raise ValueError("expected a path.")
+    text = word(value)
+    if isinstance(value, str) and text.isalpha() and len(text) > 1 and text in _YES | _NO | _NEVER:
+        raise ValueError(f"expected a path, and this reads as a switch. For a path of that name, write ./{value}.")
     return os.path.expanduser(os.fsdecode(value).strip())
 
 
 def path_or_off(value: object) -> str:
     """Empty for off."""
-    return "" if word(value) in _NEVER else path(value)
+    if word(value) == "1":
+        raise ValueError("expected a path or 'off'. For a file of that name, write ./1.")
+    return "" if word(value) in _NEVER | {"0"} else path(value)
 
 
 def log_target(value: object) -> str:
@@ -118,7 +137,7 @@ def log_target(value: object) -> str:
         return debug.STDERR
     if not isinstance(value, os.PathLike) and not re.search(r"[/.]", text):
         raise ValueError(f"expected true, false or a file such as debug.log.{suggestion(text, _YES | _NO)}")
-    return os.path.abspath(path(value))
+    return paths.absolute(path(value))
 
 
 def interface(value: object) -> str:
@@ -170,11 +189,12 @@ def urls(value: object) -> tuple[str, ...]:
 
 def shell_command(value: object) -> str:
     """Empty for off. `false` is a command."""
-    if value is False or word(value) in ("off", "none"):
+    if value is False or word(value) == "off":
         return ""
     if not isinstance(value, str) or "\0" in value:
         raise ValueError("expected a shell command as one string; shlex.join makes one from a list.")
-    return value.strip()
+    command = value.strip()
+    return shlex.quote(command) if os.path.isfile(command) else command  # a path with a space has lost its quotes
 
 
 def limited_seconds(value: object) -> float:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.portable
     ("typed", "seconds"),
     [(90, 90), ("100.", 100), (" 10 min ", 600), ("2H", 7200), ("1:30:00", 5400), ("1h 30m", 5400), ("1e3", 1000),
      ("1-00:00:00", 86400), ("'90s'", 90), ("90s\r", 90), (datetime.timedelta(minutes=2), 120), ("OFF", math.inf),
-     (False, math.inf), (1e99, math.inf), (10**400, math.inf), ("None", math.inf)],
+     (False, math.inf), (1e99, math.inf), (10**400, math.inf)],
 )  # fmt: skip
 def test_durations_as_people_type_them(typed, seconds):
     assert resolve({"busy_timeout": typed}, environ={}) == {"busy_timeout": seconds}
@@ -92,11 +92,50 @@ def test_none_is_the_default_and_timings_can_be_off():
     assert resolve({"timeout": None, "timings": "Off"}, environ={}) == {"timings": ""}
 
 
+@pytest.mark.parametrize("name", ["timeout", "busy_timeout", "dir", "timings", "interface", "enabled"])
+@pytest.mark.parametrize("typed", ["None", "none", "'None'", "null"])
+def test_the_text_none_is_refused_where_the_default_is_not_off(name, typed):
+    with pytest.raises(hvdsafe.OptionError, match=r"its default; 'off'"):
+        resolve({}, environ={f"HVDSAFE_{name.upper()}": typed})
+
+
+@pytest.mark.parametrize("name", ["notify", "notify_command", "metrics_file", "stop_signal", "gpu_dump", "debug"])
+def test_the_text_none_is_off_where_that_is_the_default(name):
+    assert Options(**resolve({name: "None"}, environ={})) == Options()
+
+
+def test_the_text_none_removes_no_limit_of_a_call():
+    with pytest.raises(hvdsafe.OptionError, match="'off'"):
+        hvdsafe.section("upload", timeout="None")
+
+
+@pytest.mark.parametrize("name", ["dir", "metrics_file", "timings"])
+def test_a_switch_is_no_path(name):
+    with pytest.raises(hvdsafe.OptionError, match=r"write \./True"):
+        resolve({name: "True"}, environ={})
+    assert resolve({name: "./True"}, environ={}) == {name: "./True"}
+
+
+@pytest.mark.parametrize("quote", "'\"")
+def test_quotes_are_stripped_from_every_option(quote):
+    paths = {"dir": "my reports", "timings": "t.json", "debug": "debug.log", "metrics_file": "job.prom"}
+    others = {"interface": "ib0", "ports": "1-2", "notify": "https://a.example", "notify_command": "cat >> told"}
+    plain = {**{field.name: field.metadata["default"] for field in dataclasses.fields(Options)}, **paths, **others}
+    quoted = {name: f"{quote}{value}{quote}\r" for name, value in plain.items()}
+    assert resolve(quoted, environ={}) == resolve(plain, environ={})
+
+
+def test_a_command_keeps_the_quotes_that_it_needs(tmp_path):
+    (tmp_path / "tell me").touch()
+    for command in (f"'{tmp_path}/tell me'", "'tell' 'me'"):
+        assert resolve({"notify_command": command}, environ={}) == {"notify_command": command}
+
+
 def test_the_options_page_matches_the_table():
     page = (Path(__file__).parents[2] / "docs/options.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", page, re.MULTILINE))
     defaults = {field.name: field.metadata["default"] for field in dataclasses.fields(Options)}
-    assert documented == {name: f"`{default}`" if default else "none" for name, default in defaults.items()}
+    assert documented == {name: f"`{default}`" if default else "unset" for name, default in defaults.items()}
 
 
 @given(st.sets(st.integers(0, 99)))
