@@ -38,7 +38,8 @@ def prepare(words: list[str]) -> Callable[[], object]:
             stand_in.become_its_child()
     if protect_at_once():
         restarts.keep_protected(None if is_module else target)
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
+    with debug.ignoring(FileNotFoundError):  # Python also does without a working directory that is gone
+        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:
         # What `python -m` itself calls. Unlike run_module, it leaves the program in __main__ for exit handlers.
         return lambda: _as_new_main(lambda: runpy._run_module_as_main(target))  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from typing import Optional, Tuple
 
 from hvdsafe.events.event import JobEvent
 from hvdsafe.options import Options
-from hvdsafe.util import codec, debug, spawn
+from hvdsafe.util import codec, debug, paths, spawn
 from hvdsafe.util.text import duration
 
 COMMAND = "notify_command"
@@ -28,7 +28,7 @@ class Receivers:
 
     @classmethod
     def of_this_process(cls, options: Options) -> Receivers:
-        return cls.of(options, os.getcwd(), os.environ.get("PYTHONPATH"))
+        return cls.of(options, paths.working_directory(), os.environ.get("PYTHONPATH"))
 
     @classmethod
     def of(cls, options: Options, directory: str, python_path: str | None) -> Receivers:

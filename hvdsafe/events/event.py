@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Dict
 
+from hvdsafe.util import scrub
 from hvdsafe.util.text import printable
 
 FILE = "events.jsonl"
@@ -46,7 +47,7 @@ def make(
         "ranks": sorted(ranks),
         "hosts": named_hosts,
         "text": printable(f"{headline[:1].upper()}{headline[1:]} (hvdsafe, job {job}{where})"),
-        **details,
+        **scrub.data(details),
     }
 
 

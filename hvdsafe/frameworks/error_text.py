@@ -14,7 +14,6 @@ _AROUND_THE_MESSAGE = re.compile(
 )
 _ROOT_ERROR = re.compile(r"\(\d+\) [A-Z][\w ]+: +")
 _FUNCTION_NODE = re.compile(r"\{\{function_node \S+?\}\} ")
-_SECRET_OF_A_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=\?)[\w%.-]+=[^\s'\")]+")  # a login or a query
 
 
 def describe(error: BaseException) -> str:
@@ -27,7 +26,6 @@ def describe(error: BaseException) -> str:
     lines = [line for line in _STACK_OF_THE_OP.split(text)[0].splitlines() if line.strip()]
     gpu_lines = list(filter(is_gpu_fault, lines))
     message = " ".join(line.strip() for line in gpu_lines[:1] or _message_in(lines))
-    message = _SECRET_OF_A_URL.sub("...", message)  # the text is sent on, such as to a chat
     name = type(error).__name__
     if not message:
         return name

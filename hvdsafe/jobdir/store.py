@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdsafe.errors import FileError, ForeignFileError
-from hvdsafe.util import debug
+from hvdsafe.util import debug, scrub
 
 FORMAT = 1
 REPORT = "report.json"
@@ -39,7 +39,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **content}) + "\n")
+    write_atomically(path, json.dumps({"format": FORMAT, **scrub.data(content)}) + "\n")
 
 
 def read_json(path: Path, fields: Mapping[str, type]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ from hvdsafe.monitor.stay import Stay
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.record import launcher_connection
-from hvdsafe.util import debug, linux, threads
+from hvdsafe.util import debug, linux, scrub, threads
 from hvdsafe.util.text import duration, say, unpack_ranks
 
 
@@ -87,6 +87,7 @@ class Monitor:
 
     def _reassign(self, **changes: object) -> None:
         self._assignment = dataclasses.replace(self._assignment, **changes)  # type: ignore[arg-type]
+        scrub.hide_in_full(self._assignment.options.notify)
         debug.configure(self._assignment.options.debug, f"monitor {self._assignment.rank}")
         debug.log(f"assigned to a job of {self._assignment.size}, with {self._assignment.options}")
 

@@ -44,7 +44,7 @@ from hvdsafe.record.exit_switch import ExitSwitch
 from hvdsafe.record.launcher_connection import Mailbox
 from hvdsafe.record.stopwatch import stopwatch
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug, linux, spawn, threads
+from hvdsafe.util import debug, linux, paths, spawn, threads
 from hvdsafe.util.descriptors import OwnedDescriptors
 from hvdsafe.util.text import say, shorten
 
@@ -279,20 +279,15 @@ def _settings(options: Options, dumps: DumpPlaces | None) -> Configure:
         command=shorten(sys.argv[0] if sys.argv else "", 200),  # arguments may hold passwords
         environment={name: os.environ[name] for name in _LISTED_VARIABLES if name in os.environ},
     )
-    metrics_file = options.metrics_file and os.path.abspath(options.metrics_file)
-    absolute = dataclasses.replace(options, dir=os.path.abspath(options.dir), metrics_file=metrics_file)
-    return Configure(absolute, about, _timings_file(options), dumps, _working_directory(), os.environ.get("PYTHONPATH"))
-
-
-def _working_directory() -> str:
-    with debug.ignoring(FileNotFoundError):  # it has been deleted
-        return os.getcwd()
-    return "/"
+    metrics_file = options.metrics_file and paths.absolute(options.metrics_file)
+    absolute = dataclasses.replace(options, dir=paths.absolute(options.dir), metrics_file=metrics_file)
+    directory, python_path = paths.working_directory(), os.environ.get("PYTHONPATH")
+    return Configure(absolute, about, _timings_file(options), dumps, directory, python_path)
 
 
 def _timings_file(options: Options) -> str | None:
     if not options.timeout.auto or options.timings == "":
         return None
     command = " ".join(map(shlex.quote, sys.argv))
-    program = hashlib.sha256(f"{os.getcwd()} {command}".encode(errors="replace")).hexdigest()[:16]
-    return os.path.abspath(options.timings or store.state_home() / "timings" / f"{program}.json")
+    program = hashlib.sha256(f"{paths.working_directory()} {command}".encode(errors="replace")).hexdigest()[:16]
+    return paths.absolute(options.timings or store.state_home() / "timings" / f"{program}.json")

@@ -31,7 +31,7 @@ from hvdsafe.rank.protection import Protection
 from hvdsafe.rank.stop_signal import StopSignal
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug, threads
+from hvdsafe.util import debug, paths, scrub, threads
 from hvdsafe.util.spawn import OWNER_VARIABLE
 from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
@@ -101,6 +101,7 @@ class Session(endings.Listener):
 
     def _apply_options(self) -> None:
         before, self.options = self.options, _options_from({**self._given, **self._settled})
+        scrub.hide_in_full(self.options.notify)
         debug.configure(self.options.debug, f"rank {launcher.rank_and_size()[0]}")
         if not self.options.enabled:
             self.stop_protection()
@@ -209,7 +210,7 @@ class Session(endings.Listener):
         if self.options.enabled and size > MAX_RANKS:
             raise UsageError(f"hvdsafe handles up to {MAX_RANKS} ranks, and this job has {size}.")
         meeting.link_monitors(self._protection)
-        self._stop_signal.job_folder = Path(os.path.abspath(self.options.dir), meeting.job)
+        self._stop_signal.job_folder = Path(paths.absolute(self.options.dir), meeting.job)
 
     def shut_down(self) -> None:
         if self._backend is not None and self.is_up:

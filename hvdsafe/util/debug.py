@@ -10,6 +10,8 @@ import os
 import time
 from types import TracebackType
 
+from hvdsafe.util import scrub
+
 STDERR = "stderr"
 _REPEAT_AFTER = 10.0  # an error that comes on every look is logged only this often
 
@@ -37,7 +39,7 @@ def log(message: str) -> None:
         return
     now = time.time()
     stamp = time.strftime("%H:%M:%S", time.localtime(now)) + f".{int(now % 1 * 1000):03}"
-    line = f"hvdsafe debug {stamp} {_log.label}: ".encode() + message.encode("unicode_escape") + b"\n"
+    line = f"hvdsafe debug {stamp} {_log.label}: ".encode() + scrub.text(message).encode("unicode_escape") + b"\n"
     with contextlib.suppress(OSError):  # there is nowhere left to say it
         if _log.target == STDERR:
             os.write(2, line)

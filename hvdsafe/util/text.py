@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable
 
-from hvdsafe.util import debug
+from hvdsafe.util import debug, scrub
 
 
 def duration(seconds: float) -> str:
@@ -74,13 +74,16 @@ def ranks_do(ranks: Iterable[int], singular: str, plural: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that users' text cannot forge a line or drive a terminal."""
+    """Scrubs users' text and escapes its control characters, so that it cannot forge a line or drive a terminal."""
+    text = scrub.text(text)
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def shorten(text: str, limit: int) -> str:
+    """Scrubs the text, and then cuts it to the limit."""
+    text = scrub.text(text)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -58,7 +58,7 @@ def test_blocked_on_a_lock_with_descendants(jobs, on):
         "ranks 0,2 have waited" in report["others"] and ("barrier" if on == "mpi" else "allreduce") in report["others"]
     )
     assert "Suspect: rank 1" in outcome.log
-    assert r"file=part\n\x1b[31m7" in outcome.log
+    assert r"file=part\n7" in outcome.log
 
 
 @portable

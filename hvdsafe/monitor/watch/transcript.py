@@ -64,7 +64,7 @@ class Transcript:
             if self._in_stall or self._in_traceback or _QUICK_LOOK.search(raw):
                 self._read(raw.decode(errors="replace"), now, progress_at)
             if raw.strip() and not self._in_stall and not _NOT_THE_PROGRAMS.search(raw):
-                self._tail.append(raw[:500])
+                self._tail.append(raw)
 
     def _read(self, line: str, now: float, progress_at: float) -> None:
         owing = _STALL_LINE.match(line) if self._in_stall else None
@@ -104,4 +104,5 @@ class Transcript:
 
     def last_words(self, progress_at: float) -> LastWords:
         notable = [line for at, line in self._notable if at >= progress_at - _OUTLIVED]
-        return log_lines.last_words(notable, [raw.decode(errors="replace") for raw in self._tail.copy()])
+        tail = [shorten(raw.decode(errors="replace"), 500) for raw in self._tail.copy()]
+        return log_lines.last_words(notable, tail)
