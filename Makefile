@@ -41,7 +41,7 @@ test-slow: setup
 	rm -rf .venv-mpich
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-mpich --channel conda-forge \
 		python=3.9 'horovod=0.28.1=cpu*' tensorflow-cpu=2.15 'pytorch=2.1.*=cpu*' mpich mpi4py pip
-	.venv-mpich/bin/pip install --quiet --editable . pytest hypothesis nvidia-cuda-runtime==13.5.76 nvidia-nvml-dev==13.5.79
+	.venv-mpich/bin/pip install --quiet --editable . pytest pytest-xdist hypothesis nvidia-cuda-runtime==13.5.76 nvidia-nvml-dev==13.5.79
 	@touch $@
 
 test-mpich: .venv-mpich/.ready

@@ -22,7 +22,7 @@ from hvdsafe.link import topology, wire
 from hvdsafe.link.node import Node
 from hvdsafe.link.sockets import Sockets
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, PythonFrame, PythonThread
-from hvdsafe.model.messages import About, Collect, Configure, Depth, Hub, Listen, Poll
+from hvdsafe.model.messages import About, Collect, Configure, Connect, Depth, Hub, Listen, Poll
 from hvdsafe.model.state import Doing, Limit, Pace, RankState, Work
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.lead.leader import Leader
@@ -84,13 +84,17 @@ class Simulation:
         return node
 
 
+KEY = "01" * 32  # the simulated monitors share one
+
+
 def listen(node, sockets):
-    return node.listen_if_hub(sockets, Listen(node.rank, node.size, "secret", one_host=True), Options())
+    sockets.admit([sockets.public_key])
+    return node.listen_if_hub(sockets, Listen(node.rank, node.size, KEY, one_host=True), Options())
 
 
 def run_others(simulation, root_endpoint):
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    sockets, size = Sockets("secret"), simulation.size
+    sockets, size = Sockets(KEY), simulation.size
     sockets.context.set(zmq.MAX_SOCKETS, 4096)
     nodes = [
         simulation.node(rank) for rank in range(1, size) if rank < topology.GROUP_SIZE or topology.is_hub(rank, size)
@@ -98,7 +102,7 @@ def run_others(simulation, root_endpoint):
     endpoints = {0: root_endpoint, **{node.rank: listen(node, sockets) for node in nodes}}
     for node in nodes:
         hubs = [Hub(hub, "host", True, endpoints[hub]) for hub in topology.superiors(node.rank, size)]
-        node.connect(sockets, hubs, clock())
+        node.connect(sockets, Connect("job", tuple(hubs), (sockets.public_key,)), clock())
     due = {node: clock() + 2.0 for node in nodes}
     is_first = set(nodes)
     owners = {socket: node for node in nodes for socket, _ in node.poller.sockets}
@@ -122,7 +126,7 @@ def main(size):
     simulation = Simulation(size, deadline=clock() + SETTLE + STEADY + 0.5)
     node, me = simulation.node(0), psutil.Process()
     others = multiprocessing.get_context("spawn").Process(
-        target=run_others, args=(simulation, listen(node, Sockets("secret"))), daemon=True
+        target=run_others, args=(simulation, listen(node, Sockets(KEY))), daemon=True
     )
     others.start()
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))

@@ -139,7 +139,7 @@ _MEANINGS = {
     "metrics_file": "a file for Prometheus metrics",
     "metrics_port": "a port for Prometheus metrics",
 }
-_SECRETS = {option.name for option in fields(Options) if not option.repr}
+SECRETS = {option.name for option in fields(Options) if not option.repr}
 
 
 def overview() -> str:
@@ -205,7 +205,7 @@ def _read(entries: Mapping[str, object], spell: Callable[[str], str], where: str
             try:
                 parsed[names[key]] = _parse(names[key], values.unquoted(value))
             except ValueError as error:
-                quoted = "" if names[key] in _SECRETS else f" {shorten(repr(value), 80)}"
+                quoted = "" if names[key] in SECRETS else f" {shorten(repr(value), 80)}"
                 raise OptionError(f"Bad value{quoted} for {key} {where}: {error}") from None
     return parsed
 

@@ -22,7 +22,6 @@ class GlooStore:
         self._rank, self._size, self._patience = rank, size, patience
         self._host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
         self._port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
-        self._readable: list[str] = []
 
     def exchange(self, item: Any) -> list[Any]:
         """Every rank's item, in order. Rank 0 collects them, so that the store gets few requests."""
@@ -31,11 +30,7 @@ class GlooStore:
             self._request("PUT", f"{scope}/{self._rank}", json.dumps(item).encode())
             return list(self._await(f"{scope}/all"))
         items = [item, *(self._await(f"{scope}/{rank}") for rank in range(1, self._size))]
-        # All ranks have read the last round, which may hold the job's secret, and the store lets anyone read.
-        while self._readable:
-            self._request("PUT", self._readable.pop(), b"")
         self._request("PUT", f"{scope}/all", json.dumps(items).encode())
-        self._readable.append(f"{scope}/all")
         return items
 
     def _await(self, path: str) -> Any:

@@ -26,6 +26,11 @@ from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
 from hvdsafe.votes.channel import World
 
+WITHOUT_MPI4PY = (
+    "barriers and votes take a millisecond or more, and with TensorFlow the ranks' monitors meet only at the first "
+    "collective, before which status, dump and a full report are not to be had"
+)
+GET_MPI4PY = "Install it with `pip install mpi4py`, or for an unusual MPI with `pip install --no-binary mpi4py mpi4py`."
 _FRAMEWORKS = {"tensorflow": tensorflow, "torch": torch}
 _OLDEST, _WITH_PROCESS_SETS = (0, 19), (0, 23)
 _STALL_PERIOD = "HOROVOD_STALL_CHECK_TIME_SECONDS"
@@ -158,10 +163,7 @@ class HorovodBackend(Backend):
         try:
             mpi_world = importlib.import_module("hvdsafe.backends.mpi_world")
         except (ImportError, RuntimeError) as error:
-            launcher.warn_once(
-                f"mpi4py does not load ({shorten(str(error), 200)}), so votes are slower and the monitors meet only at "
-                "the first collective. Install it for Horovod's MPI: pip install --no-binary mpi4py mpi4py"
-            )
+            launcher.warn_once(f"mpi4py does not load ({shorten(str(error), 200)}), so {WITHOUT_MPI4PY}. {GET_MPI4PY}")
             return None
         HorovodBackend.has_imported_mpi4py |= is_first  # it holds for every later init too
         return mpi_world

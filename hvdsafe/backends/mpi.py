@@ -25,7 +25,9 @@ class MpiBackend(Backend):
         try:
             mpi_world = importlib.import_module("hvdsafe.backends.mpi_world")
         except (ImportError, RuntimeError) as error:
-            raise UsageError(f'backend="mpi" needs mpi4py, which does not load ({error}). Install it.') from error
+            raise UsageError(
+                f'backend="mpi" needs mpi4py, which does not load ({error}). Run: pip install mpi4py'
+            ) from error
         if not mpi_world.is_usable():
             raise UsageError(
                 'backend="mpi" needs MPI to be running with MPI_THREAD_MULTIPLE. That is the default of mpi4py: leave '

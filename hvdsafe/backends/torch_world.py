@@ -48,11 +48,9 @@ class TorchWorld(World):
         items = [item, *(json.loads(self._await_key(key)) for key in keys)]
         self._store.set(_MEETING, _ABSENT)
         self._store.set(f"{self._prefix}/{number}", json.dumps(items))
-        # Anyone can read the store, and a round may hold the job's secret. This process may also be the store's host.
+        # This process may be the store's host, so it must not go on to its exit before all have read.
         read = f"{self._prefix}/{number}/read"
         poll(lambda: self._store.add(read, 0) == self.size - 1, self._patience)
-        for key in (*keys, f"{self._prefix}/{number}"):
-            self._store.set(key, _ABSENT)
         return items
 
     def _hand_in(self, number: int, item: Any) -> list[Any]:

@@ -187,6 +187,8 @@ def _check_hooks(wanted: Sequence[hooks.Hook]) -> None:
 
 
 def _mpi_fits() -> bool:
+    from hvdsafe.backends import horovod as backend
+
     def libraries() -> set[str]:
         return set(re.findall(r"/\S*/libmpi(?:ch|_cray|_ibm)?\.so\S*", Path("/proc/self/maps").read_text()))
 
@@ -197,7 +199,7 @@ def _mpi_fits() -> bool:
         mpi4py.rc.initialize, mpi4py.rc.finalize = False, True
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        tell("mpi", NOTE, f"mpi4py does not load, so votes are slower: {error}", remedy)
+        tell("mpi", NOTE, f"mpi4py does not load ({error}), so {backend.WITHOUT_MPI4PY}", backend.GET_MPI4PY)
         return True
     if len(libraries()) > 1:
         tell("mpi", PROBLEM, f"mpi4py and Horovod load different libraries: {', '.join(sorted(libraries()))}", remedy)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import shutil
+import sys
+import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Dict
-
-from rich.console import Console, Group
-from rich.live import Live
-from rich.table import Table
-from rich.text import Text
 
 from hvdsafe.cli import jobs
 from hvdsafe.diagnosis.roles import Role
@@ -24,23 +22,21 @@ from hvdsafe.util import debug
 from hvdsafe.util.text import duration, name_ranks, pack_ranks, printable, shorten, step_duration
 
 _MAX_ROWS = 16
+_COLUMNS = {"rank": "<", "host": "<", "phase": "<", "step": ">", "per step": ">", "in": "<", "for": ">", "GPU": ">"}
 _Entry = Dict[str, Any]
 
 
 def main(given: argparse.Namespace) -> int:
     answers = _answers(jobs.find(given.job), given.watch)
-    console = Console(highlight=False)
-    if given.json:
-        for answer in answers:
+    is_terminal, shown = sys.stdout.isatty(), 0
+    for answer in answers:
+        if given.json:
             print(json.dumps(answer), flush=True)
-    elif given.watch and console.is_terminal:
-        with Live(console=console, auto_refresh=False) as live:
-            for answer in answers:
-                live.update(view(answer), refresh=True)
-    else:
-        console.width = console.width if console.is_terminal else 120
-        for answer in answers:
-            console.print(view(answer))
+            continue
+        lines = view(answer, shutil.get_terminal_size().columns if is_terminal else 120)
+        erase = f"\x1b[{shown}F\x1b[J" if is_terminal and shown else ""
+        print(erase + "\n".join(lines), flush=True)
+        shown = len(lines)
     if given.watch and not given.json:
         print("The job has ended.")
     return 0
@@ -54,17 +50,14 @@ def _answers(folder: Path, watch: bool) -> Iterator[dict[str, Any]]:
             yield jobs.ask(folder, Kind.STATUS)
 
 
-def view(answer: dict[str, Any]) -> Group:
+def view(answer: dict[str, Any], width: int) -> list[str]:
     entries, awaited = answer["ranks"], set(answer["awaited"])
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in ("rank", "host", "phase", "step", "per step", "in", "for", "GPU"):
-        is_text = heading in ("rank", "host", "phase", "in")
-        table.add_column(heading, justify="left" if is_text else "right", no_wrap=heading != "in", overflow="fold")
+    table = [list(_COLUMNS)]
     slow = set(answer.get("slow", {}).get("ranks", ()))
     rows = _rows(entries, awaited | slow)
     for row in rows[:_MAX_ROWS]:
         mark = " slow" if row[0]["rank"] in slow else " *" if row[0]["rank"] in awaited else ""
-        table.add_row(*(Text(printable(cell)) for cell in _cells(row, mark)), style="bold red" if mark else "")
+        table.append([printable(cell) for cell in _cells(row, mark)])
     lines = [f"job {answer.get('job', '?')}, {len(entries)} ranks, {answer.get('command', '')}"]
     hidden = sum(map(len, rows[_MAX_ROWS:]))
     if hidden:
@@ -75,8 +68,20 @@ def view(answer: dict[str, Any]) -> Group:
         lines.append(answer["slow"]["text"])
     if answer.get("spared"):
         lines.append(answer["spared"])
-    title, *notes = (Text(printable(line)) for line in lines)
-    return Group(title, table, *notes)
+    title, *notes = (textwrap.wrap(printable(line), width) for line in lines)
+    return [*title, *_aligned(table, width), *(line for note in notes for line in note)]
+
+
+def _aligned(table: list[list[str]], width: int) -> Iterator[str]:
+    """Lays the rows out in columns. The column "in" is folded if they are too wide."""
+    widths = [max(map(len, column)) for column in zip(*table)]
+    folded, excess = list(_COLUMNS).index("in"), sum(widths) + 2 * (len(widths) - 1) - width
+    widths[folded] = max(widths[folded] - max(excess, 0), min(widths[folded], 10))
+    for row in table:
+        for part in textwrap.wrap(row[folded], widths[folded]) or [""]:
+            row[folded] = part
+            yield "  ".join(f"{cell:{side}{room}}" for cell, side, room in zip(row, _COLUMNS.values(), widths)).rstrip()
+            row = [""] * len(row)
 
 
 def _rows(entries: list[_Entry], awaited: set[int]) -> list[list[_Entry]]:

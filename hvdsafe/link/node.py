@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Callable
 
@@ -24,7 +24,7 @@ from hvdsafe.link.sockets import LOOPBACK, Sockets, local_addresses
 from hvdsafe.link.wire import Answer, Beat, Bye, News, PackedState, Question
 from hvdsafe.model import messages
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.messages import Endpoint, Hub, Listen, Message
+from hvdsafe.model.messages import Connect, Endpoint, Listen, Message, Notify
 from hvdsafe.model.state import NEVER, Phase, Process, RankState
 from hvdsafe.options import Options
 from hvdsafe.util import debug
@@ -59,6 +59,7 @@ class Node(Link):
         self.roster = Roster()
         self.poller = zmq.Poller()
         self.has_met_other_version = False
+        self.notify = Notify()  # the first that any monitor has shared
         self._silence, self._on_question = silence, on_question
         self._server: zmq.Socket[bytes] | None = None
         self._uplinks: list[_Uplink] = []
@@ -73,24 +74,26 @@ class Node(Link):
         self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.poller.register(self._wake_reader, zmq.POLLIN)
 
-    def listen_if_hub(self, sockets: Sockets, order: Listen, options: Options) -> Endpoint | None:
+    def listen_if_hub(self, sockets: Sockets, order: Listen, options: Options) -> Endpoint:
         """Raises LinkError."""
         if not topology.is_hub(self.rank, self.size):
-            return None
+            return Endpoint(sockets.public_key)
         addresses = [LOOPBACK] if order.one_host else local_addresses(options.interface)
         is_everywhere = not order.one_host and not options.interface
         ports = (order.port, order.port) if order.port else options.ports
-        self._server, port = sockets.listen(self.rank, "0.0.0.0" if is_everywhere else addresses[0], ports)
+        self._server, port = sockets.listen("0.0.0.0" if is_everywhere else addresses[0], ports)
         self.poller.register(self._server, zmq.POLLIN)
-        return Endpoint(tuple(addresses), port, is_everywhere)
+        return Endpoint(sockets.public_key, tuple(addresses), port, is_everywhere)
 
-    def connect(self, sockets: Sockets, hubs: Sequence[Hub], now: float) -> None:
+    def connect(self, sockets: Sockets, order: Connect, now: float) -> None:
         self._connected_at = now
-        for hub in hubs:
+        sockets.admit(order.admitted)
+        for hub in order.hubs:
             self._hosts[hub.rank] = hub.host
-            if hub.endpoint is not None:
+            if hub.endpoint is not None and hub.endpoint.port is not None:
+                key, port = hub.endpoint.public_key, hub.endpoint.port
                 addresses = [LOOPBACK] if hub.is_here and hub.endpoint.is_everywhere else hub.endpoint.addresses
-                uplink = _Uplink(hub.rank, [sockets.connect(hub.rank, to, hub.endpoint.port) for to in addresses])
+                uplink = _Uplink(hub.rank, [sockets.connect(key, to, port) for to in addresses])
                 for client in uplink.clients:
                     self.poller.register(client.socket, zmq.POLLIN)
                     self.poller.register(client.events, zmq.POLLIN)
@@ -142,6 +145,16 @@ class Node(Link):
             uplink.states[state.rank] = packed
         self._flush_at = now
 
+    def share(self, notify: Notify) -> None:
+        """Passes on what is new in it to all other monitors, and later to those that connect."""
+        completed = self.notify.completed_by(notify)
+        if completed != self.notify:
+            self.notify = completed
+            self._send_down(wire.encode(completed))
+            for uplink in self._uplinks:
+                for client in uplink.clients:
+                    client.send(wire.encode(completed))
+
     def ask(self, question: Message, ranks: Collection[int]) -> Round:
         question_id, answers = f"{self._question_prefix}-{next(self._question_numbers)}", Round(ranks)
         self._rounds = {question_id: answers}
@@ -187,6 +200,8 @@ class Node(Link):
             for sender, message in self._receive(self._server):
                 if isinstance(message, News):
                     self.take_news(sender, message, now)
+                elif isinstance(message, Notify):
+                    self.share(message)
         for uplink in self._uplinks:
             self._serve_uplink(uplink, ready, now)
         if self._flush_at is not None and clock() >= self._flush_at:
@@ -200,6 +215,7 @@ class Node(Link):
             if client.is_new and self.rank in self.roster.states:
                 client.is_new = False
                 self.publish(self.own_state(), now)
+                client.send(wire.encode(self.notify))
         for client in [client for client in uplink.clients if client.socket in ready]:
             for _, message in self._receive(client.socket):
                 uplink.heard_at = now
@@ -218,12 +234,16 @@ class Node(Link):
         with debug.ignoring(Malformed):
             if isinstance(message, Question):
                 self._take_question(message, uplink, pass_down=self._relays(now))
+            elif isinstance(message, Notify):
+                self.share(message)
             elif isinstance(message, Bye):
                 self._take_state(wire.unpack_state(message.state, now, self.size))
                 uplink.has_left = True
 
     def take_news(self, sender: bytes, news: News, now: float) -> None:
         assert self._server is not None
+        if sender not in self._children:
+            self._server.send_multipart([sender, wire.encode(self.notify)], zmq.NOBLOCK)
         self._children.pop(sender, None)
         self._children[sender] = None
         if len(self._children) > _MAX_CHILDREN:

@@ -1,15 +1,16 @@
-"""ZeroMQ sockets that admit only holders of the job's secret.
+"""Encrypted ZeroMQ sockets between monitors that know each other's public keys.
 
-A hub's CURVE key pair is derived from the secret, and its public half is never sent. A client must know that half
-to get past the first message of the handshake, so libzmq drops a stranger before any of its bytes reach Python.
+Each monitor has a CURVE key pair, and only the public halves are exchanged. A hub admits the keys of the monitors that
+report to it, so libzmq drops a stranger before any of its messages reaches Python.
 """
 
 from __future__ import annotations
 
-import hashlib
 import ipaddress
 import socket
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 
 import psutil
 import zmq
@@ -17,7 +18,7 @@ from zmq.utils import z85
 
 from hvdsafe.link.client import Client
 from hvdsafe.link.wire import MAX_MESSAGE
-from hvdsafe.util import debug
+from hvdsafe.util import debug, spawn, threads
 
 LOOPBACK = "127.0.0.1"
 _QUEUED_MESSAGES = 64  # for each connection; this times MAX_MESSAGE bounds what one peer can make us hold
@@ -54,15 +55,28 @@ def _is_within(address: str, network: str) -> bool:
 
 
 class Sockets:
-    def __init__(self, secret: str, context: zmq.Context[zmq.Socket[bytes]] | None = None) -> None:
+    def __init__(self, private_key: str, context: zmq.Context[zmq.Socket[bytes]] | None = None) -> None:
         if not zmq.has("curve"):
             raise LinkError("this pyzmq was built without CURVE encryption; install the wheel from PyPI")
         self.context = context or zmq.Context()
-        self._secret = secret
+        self._private_key = z85.encode(bytes.fromhex(private_key))
+        self.public_key = zmq.curve_public(self._private_key).decode()
+        self._admitted: frozenset[str] = frozenset()
+        self._knows_whom = threading.Event()
+        self._checking: Future[None] | None = None
 
-    def _key_of(self, hub: int) -> bytes:
-        """One for each hub: an address that all hosts have, like Docker's, can lead to another hub on the same port."""
-        return bytes(z85.encode(hashlib.sha256(f"hvdsafe hub {hub} {self._secret}".encode()).digest()))
+    def admit(self, public_keys: Iterable[str]) -> None:
+        self._admitted = frozenset(public_keys)
+        self._knows_whom.set()
+
+    def _check_keys(self, requests: zmq.Socket[bytes]) -> None:
+        """Answers libzmq's questions on each new connection (ZAP, RFC 27) until the context is ended."""
+        with requests, debug.ignoring(zmq.ZMQError):
+            while True:
+                version, number, *_, key = requests.recv_multipart()
+                self._knows_whom.wait(spawn.START_LIMIT)  # another rank may have heard of all keys sooner
+                is_admitted = z85.encode(key).decode() in self._admitted
+                requests.send_multipart([version, number, b"200" if is_admitted else b"400", b"", b"", b""])
 
     def _new(self, kind: int) -> zmq.Socket[bytes]:
         new = self.context.socket(kind)
@@ -72,9 +86,14 @@ class Sockets:
         new.linger = 200
         return new
 
-    def listen(self, hub: int, address: str, ports: Sequence[int] | None) -> tuple[zmq.Socket[bytes], int]:
+    def listen(self, address: str, ports: Sequence[int] | None) -> tuple[zmq.Socket[bytes], int]:
+        if self._checking is None:
+            requests = self._new(zmq.REP)
+            requests.bind("inproc://zeromq.zap.01")
+            self._checking = threads.start("keys", lambda: self._check_keys(requests))
         server = self._new(zmq.ROUTER)
-        server.curve_secretkey = self._key_of(hub)
+        server.zap_domain = b"hvdsafe"
+        server.curve_secretkey = self._private_key
         server.curve_server = True
         server.backlog = 1024
         for port in range(ports[0], ports[1] + 1) if ports else ("*",):
@@ -87,10 +106,10 @@ class Sockets:
         server.close()
         raise LinkError(f"no free port on {address}" + (f" from {ports[0]} to {ports[1]}" if ports else ""))
 
-    def connect(self, hub: int, address: str, port: int) -> Client:
+    def connect(self, hubs_key: str, address: str, port: int) -> Client:
         client = self._new(zmq.DEALER)
-        client.curve_serverkey = zmq.curve_public(self._key_of(hub))
-        client.curve_publickey, client.curve_secretkey = zmq.curve_keypair()
+        client.curve_serverkey = hubs_key.encode()
+        client.curve_publickey, client.curve_secretkey = self.public_key.encode(), self._private_key
         client.reconnect_ivl_max = 2000
         client.connect_timeout = 5000
         client.tcp_maxrt = 15_000  # after a partition, reconnect rather than wait out TCP's back-off

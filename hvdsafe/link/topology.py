@@ -27,6 +27,10 @@ def superiors(rank: int, size: int) -> list[int]:
     return ([hub] if rank != hub else []) + (list(hubs_of(0, size)) if hub else [])
 
 
+def subordinates(rank: int, size: int) -> list[int]:
+    return [other for other in range(size) if rank in superiors(other, size)] if is_hub(rank, size) else []
+
+
 def heartbeat_interval(timeout: float, size: int) -> float:
     """Rare enough that the leader sees about 500 states a second, often enough to be well within `timeout`."""
     return max(0.1, min(timeout / 10, max(4.0, size / 500)))

@@ -86,11 +86,12 @@ class Setup(Message):
 
 @dataclass(frozen=True)
 class Endpoint(Message):
-    """The answer to Listen from a hub."""
+    """The answer to Listen. Only a hub has a port."""
 
-    addresses: Tuple[str, ...]
-    port: int
-    is_everywhere: bool  # on all interfaces, so on loopback too
+    public_key: str
+    addresses: Tuple[str, ...] = ()
+    port: Optional[int] = None
+    is_everywhere: bool = False  # on all interfaces, so on loopback too
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Listen(Message):
 
     rank: int
     size: int
-    secret: str
+    private_key: str  # in hexadecimal; it never leaves the rank and its monitor
     one_host: bool
     port: Optional[int] = None  # that of an earlier monitor, which the others know
 
@@ -115,6 +116,7 @@ class Hub(NamedTuple):
 class Connect(Message):
     job: str
     hubs: Tuple[Hub, ...]
+    admitted: Tuple[str, ...] = ()  # the public keys of the monitors that report to this one
 
 
 @dataclass(frozen=True)
@@ -220,6 +222,20 @@ class AskGpu(Message):
 class GpuSampled(Message):
     sample: GpuSample
     idle_gpus: Optional[int]
+
+
+# Between monitors, in both directions.
+
+
+@dataclass(frozen=True, repr=False)
+class Notify(Message):
+    """The options that are secrets. They travel on the monitors' encrypted link, and never through the backend."""
+
+    urls: Tuple[str, ...] = ()
+    command: str = ""
+
+    def completed_by(self, other: Notify) -> Notify:
+        return Notify(self.urls or other.urls, self.command or other.command)
 
 
 # From the leader to all monitors. The answer to each is Evidence, which may be empty.

@@ -30,6 +30,7 @@ from hvdsafe.model.messages import (
     Listen,
     Look,
     Message,
+    Notify,
     Poll,
     Release,
     Retire,
@@ -144,6 +145,7 @@ class Monitor:
             self._outlet.say("warning: the ranks run different versions of hvdsafe, so protection is local only.")
 
     def _look(self, publish: bool = True) -> RankState:
+        self._share_receivers()
         state = self._watcher.look(self._stacks.is_tracing)
         news = (
             state.phase,
@@ -166,6 +168,16 @@ class Monitor:
         else:
             self._node.roster.update(state)
         return state
+
+    def _share_receivers(self) -> None:
+        """Any monitor may have to send events, so one whose rank was given no receivers takes those of another."""
+        settings, options = self._assignment.settings, self._assignment.options
+        own = Notify(options.notify, options.notify_command)
+        self._node.share(own)
+        completed = own.completed_by(self._node.notify)
+        if completed != own:
+            options = dataclasses.replace(options, notify=completed.urls, notify_command=completed.command)
+            self._reassign(settings=dataclasses.replace(settings, options=options))
 
     def _leave(self) -> None:
         self._stay.let_stand_in_go()
@@ -232,7 +244,7 @@ class Monitor:
         if order.size == 1:
             return None
         try:
-            self._sockets = Sockets(order.secret)
+            self._sockets = Sockets(order.private_key)
             return self._joining.listen_if_hub(self._sockets, order, self._assignment.options)
         except LinkError as error:
             self._outlet.say(
@@ -243,7 +255,7 @@ class Monitor:
     def _connect(self, order: Connect) -> None:
         node = self._joining
         if self._sockets is not None:
-            node.connect(self._sockets, order.hubs, self._clock())
+            node.connect(self._sockets, order, self._clock())
         self._reassign(rank=node.rank, size=node.size, folder_name=order.job, is_linked=True)
         self._node, self._published = node, (NEVER, ())
         self._look()

@@ -17,11 +17,11 @@ _LONG_ENOUGH = 6.0  # for the monitors below a hub to connect again
 
 def say_farewell(listen: Listen, connect: Connect, options: Options) -> None:
     """Takes the monitor's place on the link for a few seconds. Raises LinkError."""
-    sockets = Sockets(listen.secret)
+    sockets = Sockets(listen.private_key)
     node = Node(listen.rank, listen.size, silence=lambda: _LONG_ENOUGH, on_question=lambda *_: None)
     try:
         node.listen_if_hub(sockets, listen, options)
-        node.connect(sockets, connect.hubs, time.monotonic())
+        node.connect(sockets, connect, time.monotonic())
         until = time.monotonic() + _LONG_ENOUGH
         while time.monotonic() < until:
             now = time.monotonic()

@@ -1,4 +1,7 @@
-"""What the ranks tell each other at init: their options, and where their monitors listen."""
+"""What the ranks tell each other at init: their options, and their monitors' addresses and public keys.
+
+Nothing in it is a secret, because it may pass through a store that anyone can read.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from hvdsafe import launcher
 from hvdsafe.backends.base import Exchange
 from hvdsafe.link import topology
 from hvdsafe.model.messages import Connect, Endpoint, Hub, Listen
-from hvdsafe.options import Options, settle
+from hvdsafe.options import SECRETS, Options, settle
 from hvdsafe.rank.protection import Protection
 from hvdsafe.util import codec, debug
 from hvdsafe.util.text import say
@@ -22,8 +25,7 @@ class _Introduction(NamedTuple):
     host: str
     network: str
     options: dict[str, Any]  # those that the rank was given, encoded
-    job: str  # this and the secret are rank 0's to choose
-    secret: str
+    job: str  # rank 0's to choose
 
 
 class Meeting:
@@ -31,8 +33,9 @@ class Meeting:
 
     def __init__(self, rank: int, size: int, exchange: Exchange, given: Mapping[str, Any]) -> None:
         self._rank, self._size, self._exchange = rank, size, exchange
-        job, secret = (launcher.new_job_name(), secrets.token_hex(32)) if rank == 0 else ("", "")
-        own = _Introduction(socket.gethostname(), _network(), codec.encode(dict(given)), job, secret)
+        public = {name: value for name, value in given.items() if name not in SECRETS}
+        job = launcher.new_job_name() if rank == 0 else ""
+        own = _Introduction(socket.gethostname(), _network(), codec.encode(public), job)
         self._ranks = [_Introduction(*introduction) for introduction in exchange(list(own))]
 
     @property
@@ -56,14 +59,19 @@ class Meeting:
     def link_monitors(self, protection: Protection | None) -> None:
         first, own = self._ranks[0], self._ranks[self._rank]
         is_one_host = all(introduction.network == own.network for introduction in self._ranks)
-        endpoint = protection.listen(Listen(self._rank, self._size, first.secret, is_one_host)) if protection else None
-        endpoints = self._exchange(codec.encode(endpoint))
-        hubs = []
-        for rank in topology.superiors(self._rank, self._size):
-            theirs = None if endpoints[rank] is None else codec.decode(Endpoint, endpoints[rank])
-            hubs.append(Hub(rank, self._ranks[rank].host, self._ranks[rank].network == own.network, theirs))
+        order = Listen(self._rank, self._size, secrets.token_hex(32), is_one_host)
+        endpoints = self._exchange(codec.encode(protection.listen(order) if protection else None))
+
+        def endpoint_of(rank: int) -> Endpoint | None:
+            return None if endpoints[rank] is None else codec.decode(Endpoint, endpoints[rank])
+
+        hubs = [
+            Hub(rank, self._ranks[rank].host, self._ranks[rank].network == own.network, endpoint_of(rank))
+            for rank in topology.superiors(self._rank, self._size)
+        ]
+        below = filter(None, map(endpoint_of, topology.subordinates(self._rank, self._size)))
         if protection is not None:
-            protection.connect(Connect(first.job, tuple(hubs)))
+            protection.connect(Connect(first.job, tuple(hubs), tuple(endpoint.public_key for endpoint in below)))
 
 
 def _network() -> str:

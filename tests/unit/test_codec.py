@@ -20,7 +20,7 @@ json_values = st.recursive(
     "message",
     [
         Configure(Options(**resolve({"timeout": "auto:off", "ports": "1-2"}, environ={})), About("now"), None),
-        Connect("job", (Hub(0, "a", True, Endpoint(("192.0.2.1",), 7, False)), Hub(3, "b", False, None))),
+        Connect("job", (Hub(0, "a", True, Endpoint("key", ("192.0.2.1",), 7, False)), Hub(3, "b", False, None))),
         messages.Probed((Context(0, ContextState.FAULT, StreamState.UNKNOWN, "lost"),)),
         messages.GpuSampled(GpuSample("0000:01:00.0", memory_mib=(1, 2), xids=((79, "off the bus"),)), None),
     ],

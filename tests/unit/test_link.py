@@ -12,7 +12,7 @@ from hvdsafe.link import topology, wire
 from hvdsafe.link.node import Node
 from hvdsafe.link.sockets import LOOPBACK, LinkError, Sockets, local_addresses
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.messages import End, Hub, Listen, Message, Poll
+from hvdsafe.model.messages import Connect, End, Hub, Listen, Message, Notify, Poll
 from hvdsafe.model.state import Process, RankState
 from hvdsafe.options import Options
 from hvdsafe.util.codec import Malformed
@@ -83,17 +83,20 @@ def exchange_until(condition, *nodes):
             node.exchange(0.002, time.monotonic)
 
 
+KEY = "01" * 32  # the simulated monitors of a test share one
+
+
 class Tree:
     def __init__(self, ranks, size):
-        self.sockets, self.nodes, endpoints = Sockets("secret"), {}, {}
+        self.sockets, self.nodes, endpoints = Sockets(KEY), {}, {}
         for rank in ranks:
             node = Node(rank, size, lambda: 0.5, lambda _, asked, rank=rank: self.answer(rank, asked))
-            endpoints[rank] = node.listen_if_hub(self.sockets, Listen(rank, size, "secret", one_host=True), Options())
+            endpoints[rank] = node.listen_if_hub(self.sockets, Listen(rank, size, KEY, one_host=True), Options())
             self.nodes[rank] = node
         self.ports = {rank: endpoint.port for rank, endpoint in endpoints.items() if endpoint}
         for rank, node in self.nodes.items():
             hubs = [Hub(hub, "host", True, endpoints[hub]) for hub in topology.superiors(rank, size)]
-            node.connect(self.sockets, hubs, time.monotonic())
+            node.connect(self.sockets, Connect("job", tuple(hubs), (self.sockets.public_key,)), time.monotonic())
 
     def answer(self, rank, question_id):
         self.nodes[rank].answer(question_id, Evidence(missing=(str(rank % 2),)), time.monotonic())
@@ -125,7 +128,7 @@ def tree():
     yield made
     for node in made.nodes.values():
         node.close()
-    made.sockets.context.destroy(linger=0)
+    made.sockets.context.term()
 
 
 def test_answers_pass_through_hubs_and_standbys_take_over(tree):
@@ -139,10 +142,12 @@ def test_answers_pass_through_hubs_and_standbys_take_over(tree):
 @pytest.fixture
 def two_processes():
     """The sockets of each. Ending a context waits until its connections are closed."""
-    both = Sockets("secret"), Sockets("secret")
+    both = Sockets(KEY), Sockets(KEY)
+    for sockets in both:
+        sockets.admit([sockets.public_key])
     yield both
     for sockets in both:
-        sockets.context.destroy(linger=0)
+        sockets.context.term()
 
 
 def test_the_last_words_of_a_hub_are_heard_after_it_has_closed(two_processes):
@@ -150,9 +155,9 @@ def test_the_last_words_of_a_hub_are_heard_after_it_has_closed(two_processes):
     orders = []
     hub = Node(0, 3, lambda: 60.0, lambda *_: None)
     member = Node(1, 3, lambda: 60.0, lambda order, _: orders.append(order))
-    endpoint = hub.listen_if_hub(hub_sockets, Listen(0, 3, "secret", one_host=True), Options())
+    endpoint = hub.listen_if_hub(hub_sockets, Listen(0, 3, KEY, one_host=True), Options())
     member.publish(RankState(1, seen_at=time.monotonic()), time.monotonic())
-    member.connect(sockets, [Hub(0, "host", True, endpoint)], time.monotonic())
+    member.connect(sockets, Connect("job", (Hub(0, "host", True, endpoint),), (sockets.public_key,)), time.monotonic())
     exchange_until(lambda: 1 in hub.roster.states, hub, member)
     hub.ask(End(75, True, ""), [1])
     now = time.monotonic()
@@ -178,41 +183,51 @@ def test_a_round_does_not_wait_for_a_monitor_that_leaves_without_an_answer(tree)
 
 def test_a_hub_that_comes_back_gets_nothing_that_was_sent_in_its_absence(two_processes):
     sockets, hub_sockets = two_processes
-    server, port = hub_sockets.listen(0, LOOPBACK, None)
-    client = sockets.connect(0, LOOPBACK, port)
+    server, port = hub_sockets.listen(LOOPBACK, None)
+    client = sockets.connect(hub_sockets.public_key, LOOPBACK, port)
     assert client.events.poll(10_000) and client.is_connected()
     server.close()
     hub_sockets.context.term()
     assert client.events.poll(10_000) and not client.is_connected()
     client.send(b"stale")
-    server, _ = sockets.listen(0, LOOPBACK, (port, port))
+    server, _ = sockets.listen(LOOPBACK, (port, port))
     assert client.events.poll(10_000) and client.is_connected() and client.is_new
     client.send(b"fresh")
     assert server.poll(10_000) and server.recv_multipart()[-1] == b"fresh"
+    server.close()
     client.close()
 
 
-def test_without_the_secret_nothing_gets_in_or_out(tree):
+def test_a_stranger_who_knows_every_public_key_gets_nothing_in_or_out(tree):
     forged = wire.encode(wire.News(({"rank": 9, "seen_at": 0, "failure": "requested"},)))
-    wrong_key = Sockets("guess", tree.sockets.context).connect(0, LOOPBACK, tree.ports[0])
+    wrong_key = Sockets("02" * 32, tree.sockets.context).connect(tree.sockets.public_key, LOOPBACK, tree.ports[0])
     no_key = tree.sockets.context.socket(zmq.DEALER)
     no_key.connect(f"tcp://{LOOPBACK}:{tree.ports[0]}")
     no_key.send(forged)
     wrong_key.socket.send(forged)
     tree.ask(0)
     assert not wrong_key.socket.poll(300) and not wrong_key.is_connected() and not no_key.poll(0)
-    wrong_key.close()
+    wrong_key.close(linger=0)
+    no_key.close(linger=0)
     assert 9 not in tree.nodes[0].roster.states
 
 
+def test_receivers_that_any_one_monitor_knows_reach_all(tree):
+    tree.nodes[300].share(Notify(urls=("https://chat.example/a",)))
+    tree.nodes[0].share(Notify(command="tell"))
+    both = Notify(("https://chat.example/a",), "tell")
+    tree.run_until(lambda: all(node.notify == both for node in tree.nodes.values()))
+    assert "example" not in repr(both)
+
+
 def test_one_hub_is_not_taken_for_another(tree):
-    astray = tree.sockets.connect(0, LOOPBACK, tree.ports[255])
+    astray = tree.sockets.connect(Sockets("02" * 32, tree.sockets.context).public_key, LOOPBACK, tree.ports[255])
     assert astray.events.poll(10_000) and not astray.is_connected()
     astray.close()
 
 
 def test_junk_and_floods_from_inside_are_dropped(tree):
-    insider = tree.sockets.connect(0, LOOPBACK, tree.ports[0])
+    insider = tree.sockets.connect(tree.sockets.public_key, LOOPBACK, tree.ports[0])
     tree.run_until(insider.is_connected)
     bodies = [{}, {"states": 3, "answers": [[]]}, {"states": [7], "answers": [["a", "0-999999999999", {}]]}]
     junk = [b"", b"\xff", *(enveloped("News", body) for body in bodies)]
@@ -225,7 +240,7 @@ def test_junk_and_floods_from_inside_are_dropped(tree):
 
 
 def test_another_version_is_noticed_and_not_believed(tree):
-    newer = tree.sockets.connect(0, LOOPBACK, tree.ports[0])
+    newer = tree.sockets.connect(tree.sockets.public_key, LOOPBACK, tree.ports[0])
     tree.run_until(newer.is_connected)
     newer.send(enveloped("News", {"states": [{"rank": 9, "seen_at": 0}]}, version=wire.VERSION + 1))
     tree.run_until(lambda: tree.nodes[0].has_met_other_version)

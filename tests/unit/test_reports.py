@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pytest
-from rich.console import Console
 
 from hvdsafe.cli.main import main
 from hvdsafe.cli.status import view
@@ -107,9 +106,9 @@ def test_the_log_s_part_stays_short_whatever_the_stacks():
 
 
 def test_status_fits_a_terminal_at_1000_ranks():
-    large, console = large_job(1000), Console(width=80, record=True)
-    console.print(view({"ranks": [build.rank_entry(large, state) for state in large.states], "awaited": [7, 507]}))
-    lines = console.export_text().splitlines()
+    large = large_job(1000)
+    lines = view({"ranks": [build.rank_entry(large, state) for state in large.states], "awaited": [7, 507]}, 80)
+    assert max(map(len, lines)) <= 80
     assert len(lines) < 10 and lines[2].startswith("7 *") and "waiting for ranks 7,507" in lines[-1]
 
 

@@ -6,7 +6,6 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from rich.console import Console
 
 import hvdsafe
 from hvdsafe.cli import restart_causes
@@ -118,9 +117,7 @@ def test_idle_threads_and_the_interpreter_are_folded_except_for_one_rank():
 def test_status_shows_short_times_as_they_are():
     states = stuck(since=600.0, since_lag=0.15, step_time=0.167, step=234, counts_calls=True)
     entries = [build.rank_entry(Job(600.002, states, LIMITS), state) for state in states]
-    console = Console(width=120, record=True)
-    console.print(view({"ranks": entries, "awaited": []}))
-    assert console.export_text().splitlines()[-1].split()[3:] == [
+    assert view({"ranks": entries, "awaited": []}, 120)[-1].split()[3:] == [
         "234",
         "calls",
         "167ms",
