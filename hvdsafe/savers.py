@@ -1,19 +1,22 @@
 """Ready functions for `hvdsafe.rescue`.
 
-Each writes atomically. What may be half a step goes under another name, where no script resumes from it by itself.
+Each writes atomically, and keeps the file that it replaces. What may be half a step goes under another name, where no
+script resumes from it by itself.
 """
 
 from __future__ import annotations
 
 import os
 import secrets
+import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable
 
 from hvdsafe.errors import UsageError
+from hvdsafe.frameworks import torch_state
 from hvdsafe.rank.rescuer import Rescue
 from hvdsafe.record.gate import gate
 from hvdsafe.util import debug
@@ -21,6 +24,8 @@ from hvdsafe.util import debug
 __all__ = ["checkpoint", "keras", "torch"]
 Saver = Callable[[Rescue], str]
 _HALF_STEP = "half-step"
+# A job that fails over its loss has the same ruined weights on every rank.
+_RUINED = "the state holds NaN or infinite values, so the last checkpoint is left as it is"
 _LARGEST_COUNTER = 4  # elements, which takes in the state of a random generator
 
 
@@ -51,25 +56,13 @@ def keras(model: Any, path: str | os.PathLike[str]) -> Saver:
     write = model.save_weights if file.name.endswith(".weights.h5") else model.save
     return _TensorFlowSaver(
         lambda is_whole_step: _write_file(write, file, is_whole_step),
-        lambda: [*model.variables, getattr(model.optimizer, "iterations", None)],
+        lambda: [*model.variables, getattr(model.optimizer, "iterations", None), *_variables_of(model.optimizer)],
     )
 
 
 def torch(state: Mapping[str, Any] | Callable[[], Any], path: str | os.PathLike[str]) -> Saver:
     """Saves with `torch.save`: a dict, or what a function returns. Values with a `state_dict` are saved as that."""
-    file = Path(path).absolute()
-
-    def plain(value: Any) -> Any:
-        return value.state_dict() if hasattr(value, "state_dict") else value
-
-    def save(rescue: Rescue) -> str:
-        content = state() if callable(state) and not hasattr(state, "state_dict") else plain(state)
-        if type(content) is dict:
-            content = {name: plain(value) for name, value in content.items()}
-        _refuse_nan((tensor != tensor).any() for tensor in _torch_tensors_in(content))
-        return _write_file(lambda name: import_module("torch").save(content, name), file, rescue.is_whole_step)
-
-    return save
+    return _TorchSaver(state, Path(path).absolute())
 
 
 def _write_file(write: Callable[[str], object], file: Path, is_whole_step: bool) -> str:
@@ -81,11 +74,23 @@ def _write_file(write: Callable[[str], object], file: Path, is_whole_step: bool)
             os.fsync(written.fileno())
         if not is_whole_step or gate.has_moved_since_freeze:
             file = file.with_name(f"{_HALF_STEP}-{_milliseconds()}-{file.name}")
+        _keep(file)
         unfinished.replace(file)
     finally:
         with debug.ignoring(FileNotFoundError):
             unfinished.unlink()
     return str(file)
+
+
+def _keep(file: Path) -> None:
+    """Gives the file a second name, which a script that looks for the same beginning or ending does not find."""
+    if not file.exists():
+        return
+    kept = file.with_name(f"before-rescue-{_milliseconds()}-{file.name}.old")
+    try:
+        os.link(file.resolve(), kept)
+    except OSError:  # the file system has no hard links
+        shutil.copy2(file, kept)
 
 
 def _milliseconds() -> int:
@@ -108,18 +113,9 @@ def _list_as_latest(prefix: str) -> None:
     )
 
 
-def _refuse_nan(has_nan: Iterable[Any]) -> None:
-    """A job that fails over its loss has the same ruined weights on every rank."""
-    if any(has_nan):
-        raise ValueError("the weights hold NaN, so the last checkpoint is left as it is")
-
-
-def _torch_tensors_in(content: Any) -> Iterator[Any]:
-    if isinstance(content, (Mapping, list, tuple)):
-        for item in content.values() if isinstance(content, Mapping) else content:
-            yield from _torch_tensors_in(item)
-    elif import_module("torch").is_tensor(content) and not content.is_sparse:
-        yield content
+def _variables_of(optimizer: Any) -> list[Any]:
+    variables = getattr(optimizer, "variables", ())  # a method up to Keras 2.10, and in the legacy optimizers
+    return list(variables() if callable(variables) else variables)
 
 
 def _tracked_by(checkpoint: Any) -> list[Any]:
@@ -127,6 +123,37 @@ def _tracked_by(checkpoint: Any) -> list[Any]:
     if hasattr(tf.train, "TrackableView"):  # 2.10 and later
         return list(tf.train.TrackableView(checkpoint).descendants())
     return list(import_module("tensorflow.python.training.tracking.util").list_objects(checkpoint))
+
+
+class _TorchSaver:
+    def __init__(self, state: Any, file: Path) -> None:
+        self._state, self._file = state, file
+
+    def _content(self) -> Any:
+        return self._state() if callable(self._state) and not hasattr(self._state, "state_dict") else self._state
+
+    def refuse_shards(self) -> None:
+        content = None
+        with debug.ignoring(Exception):  # it may name variables that are set only once training runs
+            content = self._content()
+        self._refuse_shards_in(content)
+
+    def _refuse_shards_in(self, content: Any) -> None:
+        shards = torch_state.shards_in(content)
+        if shards:
+            raise UsageError(
+                f"rescue cannot save sharded state ({shards}), since it runs on one rank, which holds only a part. "
+                "Remove the call of rescue, and rely on your regular checkpoints."
+            )
+
+    def __call__(self, rescue: Rescue) -> str:
+        source = self._content()
+        self._refuse_shards_in(source)
+        content = torch_state.as_state_dicts(source)
+        self._refuse_shards_in(content)
+        if not torch_state.is_finite(content, source):
+            raise ValueError(_RUINED)
+        return _write_file(lambda name: import_module("torch").save(content, name), self._file, rescue.is_whole_step)
 
 
 class _TensorFlowSaver:
@@ -152,10 +179,18 @@ class _TensorFlowSaver:
             return False
         return bool(part.dtype.is_integer and (part.shape.num_elements() or 0) in range(1, _LARGEST_COUNTER + 1))
 
+    def _is_sound(self, variable: Any) -> bool:
+        """Masks and running extremes may be infinite by design."""
+        tf = self._tf
+        may_be_infinite = not variable.trainable and (variable.shape.rank == 0 or tf.less(variable, 0))
+        is_sound = tf.math.is_finite(variable) | (tf.math.is_inf(variable) & may_be_infinite)
+        return bool(tf.reduce_all(is_sound))
+
     def __call__(self, rescue: Rescue) -> str:
         tf = self._tf
         floats = [part for part in self._list_parts() if isinstance(part, tf.Variable) and part.dtype.is_floating]
-        _refuse_nan(tf.reduce_any(tf.math.is_nan(variable)) for variable in floats)
+        if not all(map(self._is_sound, floats)):
+            raise ValueError(_RUINED)
         if rescue.is_in_step:
             for counter, value in zip(self._counters, self._values):
                 counter.assign(value)

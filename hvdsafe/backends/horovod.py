@@ -95,7 +95,6 @@ def intercept_init(on_init: Callable[[Backend], None]) -> None:
 
 
 def _intercept(on_init: Callable[[Backend], None], basics: Any) -> None:
-    recorder.note_facts(is_init_optional=False)
     original = basics.init
     if hooks.is_hooked(original):
         return

@@ -21,6 +21,7 @@ from hvdsafe.cli import jobs, progress, restart_causes
 from hvdsafe.cli.host_lists import MPI_LAUNCHERS
 from hvdsafe.errors import FileError, UsageError
 from hvdsafe.jobdir import store
+from hvdsafe.model import saves
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import ASKED_TO_END
 from hvdsafe.options import Options, resolve
@@ -47,8 +48,15 @@ class Signals:
     def __init__(self) -> None:
         self.ending = 0  # the signal after which no attempt may start
         self._job: subprocess.Popen[bytes] | None = None
+        self._ignored: set[int] = set()  # by whoever started us, such as nohup
         for number in (*ASKED_TO_END, signal.SIGUSR1, signal.SIGUSR2):
-            signal.signal(number, self._on_signal)
+            if signal.signal(number, self._on_signal) is signal.SIG_IGN:
+                self._ignored.add(number)
+
+    def ignore_as_inherited(self) -> None:
+        """For the job's process before its exec, which keeps an ignored signal and resets a handled one."""
+        for number in self._ignored:
+            signal.signal(number, signal.SIG_IGN)
 
     def pass_to(self, job: subprocess.Popen[bytes] | None) -> None:
         self._job = job
@@ -61,7 +69,7 @@ class Signals:
             time.sleep(0.05)
 
     def _on_signal(self, number: int, _: object) -> None:
-        if number in ASKED_TO_END or self._job is None:
+        if number not in self._ignored and (number in ASKED_TO_END or self._job is None):
             self.ending = number
         # A terminal sends Ctrl-C to the job itself.
         if self._job is not None and (number != signal.SIGINT or not os.isatty(0)):
@@ -78,6 +86,7 @@ class Attempt:
         # Launchers may put a rank's number before its line, and a report may quote it.
         tag = rb"(?:^(?:\[[\w,@-]+\] ?(?:<stderr>:)?| *\d+:)?[ |]*)?"
         self._ranks_word = re.compile(rb"%shvdsafe retry %s ((?:\w+ ){1,2}\w+)\r?\n" % (tag, token.encode()), re.M)
+        self._mark = saves.digest(token)  # its report has this
         self._files = progress.Files()
         self._cause = ""  # as the leader has named it
         environment = {**environment, launcher.RETRY_TOKEN_VARIABLE: token}
@@ -85,7 +94,9 @@ class Attempt:
         self._quoted_reports: set[Path] = set()
         self._stranded: tuple[psutil.Process, float] | None = None  # the mpirun that lost a host, and when
         try:
-            self._job = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE)
+            self._job = subprocess.Popen(
+                command, env=environment, stderr=subprocess.PIPE, preexec_fn=signals.ignore_as_inherited
+            )
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         signals.pass_to(self._job)
@@ -141,14 +152,18 @@ class Attempt:
             self._stranded = mpirun, time.monotonic() + word.get("seconds_left", 0.0)  # a rescue comes first
 
     def _find_report(self) -> Path | None:
-        # If the launcher keeps the log or our token to itself, a report that is new and the only one must do.
+        if self._report is not None:
+            return self._report
+        # The launcher may keep the log or our token to itself, and other jobs may report to the same folder.
         candidates = {*self._quoted_reports, *jobs.default_base().glob("*/report.txt")}
-        fresh = {path.resolve() for path in candidates if self._is_new(path)}
-        return self._report or (fresh.pop() if len(fresh) == 1 else None)
+        own = {path.resolve() for path in candidates if self._is_own(path)}
+        return own.pop() if len(own) == 1 else None
 
-    def _is_new(self, path: Path) -> bool:
-        with debug.ignoring(OSError, ValueError):
-            return path.stat().st_mtime >= self._began_on
+    def _is_own(self, path: Path) -> bool:
+        with debug.ignoring(OSError, ValueError, FileError):
+            if path.stat().st_mtime >= self._began_on:
+                mark = store.read_report(path.with_suffix(".json")).get("retry_mark")
+                return bool(mark == self._mark) if mark else path in self._quoted_reports
         return False
 
 

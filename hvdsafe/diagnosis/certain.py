@@ -80,7 +80,8 @@ def chose_its_end(state: RankState) -> bool:
 def interruption(job: Job) -> RankState | None:
     """The rank that shows that the job was told to end, if that came before every other trouble."""
     events = [(_trouble_at(state), state) for state in job.states if _trouble_at(state) > NEVER]
-    if not events:
+    # Ranks that leave after a signal may only have come to their end. It takes one that still needs them to tell.
+    if not events and (job.having(Role.WAITING) or any(state.failed for state in job.states)):
         events = [(state.process.left_at, state) for state in job.states if state.process.left_at > NEVER]
     if not events:
         return None

@@ -196,4 +196,6 @@ def wind_down(job: Job, interrupted: RankState) -> Verdict | None:
     if job.present and min(quiet_for(job), waited) < limit and waited < job.limits.busy_timeout:
         return None
     status = exit_status(interrupted) or 130
-    return Verdict(Cause.INTERRUPTED, (), "the job was interrupted", final=True, status=status)
+    quiet = f"has shown no work for {duration(limit)}"
+    how = quiet if waited < job.limits.busy_timeout else f"has not ended within {duration(waited)}"
+    return Verdict(Cause.INTERRUPTED, (), f"the job was told to end, and {how}", final=True, status=status)

@@ -8,7 +8,8 @@ from hvdsafe.model.evidence import Child, Evidence, NativeFrame, NativeThread, P
 
 # The last two are in reports of version 0.1.
 _OUR_PATH = re.compile(
-    r"/hvdsafe/((backends|frameworks|cli|gpu|link|rank|record|util|votes)/\w+|keras|__main__|adapters/\w+|threads)\.py$"
+    r"/hvdsafe/((backends|frameworks|cli|gpu|link|rank|record|util|votes)/\w+|keras|savers|__main__"
+    r"|adapters/\w+|threads)\.py$"
 )
 _LIBRARY_PATH = re.compile(
     r"/(site|dist)-packages/(?!hvdsafe/drill/)|/lib/python3[.\d]*/(?!\w+-packages/)|^<|/bin/hvdsafe$"

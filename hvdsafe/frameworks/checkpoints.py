@@ -1,29 +1,30 @@
-"""Sees the saves and loads that frameworks make in native code, where Python's audit events do not reach."""
+"""Sees the files that a program saves and loads: through Python's audit events, and where frameworks bypass those."""
 
 from __future__ import annotations
 
-import abc
 import functools
 import os
+import sys
 from typing import Any, Callable
 
 from hvdsafe.frameworks import late_hooks
+from hvdsafe.util import debug
+
+_FILE_EVENTS = frozenset(("open", "os.rename", "os.link", "os.symlink"))
+ALL_FILES = "*"  # of a checkpoint that is a folder, and gets its name as a whole
 
 
-class Listener(abc.ABC):
-    @abc.abstractmethod
+class Listener:
+    """Each method does nothing unless it is overridden."""
+
     def on_write(self, path: str) -> None: ...
 
-    @abc.abstractmethod
     def on_read(self, path: str) -> None: ...
 
-    @abc.abstractmethod
     def on_tensorflow_save(self) -> None: ...
 
-    @abc.abstractmethod
     def on_tensorflow_restore(self, prefix: str) -> None: ...
 
-    @abc.abstractmethod
     def on_optimizer_step(self) -> None: ...
 
 
@@ -75,9 +76,35 @@ _PLACES: tuple[tuple[str, str, str, Callable[..., None]], ...] = (
 )
 
 
+def _tell_of_file_event(listener: Listener, event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open":
+        target = os.fsdecode(arguments[1])
+        listener.on_write(target)
+        if event == "os.symlink" or os.path.isdir(arguments[0]):
+            listener.on_write(os.path.join(target, ALL_FILES))
+        return
+    path, _, flags = arguments
+    if isinstance(path, int) or flags & os.O_APPEND:  # a descriptor, or a log
+        return
+    if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        listener.on_write(os.fsdecode(path))
+    else:
+        listener.on_read(os.fsdecode(path))
+
+
 def follow(listener: Listener) -> None:
-    """For the frameworks that are imported now or later."""
+    """Tells `listener` for the rest of the process's life, also of frameworks that are imported later."""
     late_hooks.install(
         late_hooks.Place(module, owner, function, before=functools.partial(tell, listener))
         for module, owner, function, tell in _PLACES
     )
+    file_events, is_finalizing = _FILE_EVENTS, sys.is_finalizing
+
+    def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+        # It outlives this module's globals, which Python clears as it exits.
+        if event in file_events and not is_finalizing():
+            with debug.ignoring(Exception):  # it would fail the program's call
+                _tell_of_file_event(listener, event, arguments)
+
+    if sys.version_info >= (3, 8):
+        sys.addaudithook(on_audit_event)

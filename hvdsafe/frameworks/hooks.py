@@ -106,7 +106,7 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
         side_work = None
         if activity is not None:
             if gate.is_armed:
-                gate.note_entry(slot, activity)
+                gate.note_entry(slot, activity, arguments)
             if stopwatch.owner is slot.words:
                 stopwatch.switch(outer, activity)
             slot.current = activity  # slot.enter(), without the cost of a call

@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from hvdsafe.errors import OptionError, UsageError
-from hvdsafe.frameworks import keras_steps
+from hvdsafe.frameworks import keras_metrics, keras_steps
 from hvdsafe.frameworks.keras_shards import Shard
 from hvdsafe.frameworks.tensorflow import filler_like
 from hvdsafe.util.text import ranks_do, say
@@ -117,7 +117,7 @@ class AgreedEpochs:
             self.step.run_filler(batch)
             self._logs = self._logs or dict(self._model.get_metrics_result())
         else:
-            # A real batch is the safer filler: zeros can make a loss of NaN, which no weight removes.
+            # A real batch is the safer filler: a model may reject zeros.
             self._filler = batch
             self._logs = self.step.run(batch, weight)
 
@@ -143,7 +143,7 @@ class AgreedEpochs:
             had_no_step = self.is_empty_step
         finally:
             self._batches, self.is_empty_step = iter(()), False
-        keras_steps.add_up_metrics(self._model)
+        keras_metrics.merge_over_ranks(self._model)
         self._logs.update(self._model.get_metrics_result())  # Keras holds this very dict
         epoch = self.iteration.epoch
         is_cut_evaluation = not self._trains and epoch is not None and bool(epoch.stopped_by)

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
-import horovod.tensorflow as hvd
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 
 from hvdsafe.errors import UsageError
+from hvdsafe.frameworks import keras_metrics
 
 _ABSENT = object()
 
@@ -43,7 +44,8 @@ class Step:
         self._model, self._element_spec = model, element_spec
         self.is_weighted = is_weighted
         self._weight, self._weight_variable = 1.0, tf.Variable(1.0, trainable=False) if is_weighted else None
-        self._has_weighted_the_loss = False
+        self._has_weighted_gradients = False
+        self._has_checked_metrics = False
         self.function: Any = None
         self._traced: Any = None  # the function's one graph, once it has run
         self._has_one_graph = False
@@ -66,15 +68,25 @@ class Step:
             self._own_train_step = {"train_step": copy}
 
     def run(self, batch: Any, weight: float) -> dict[str, Any]:
+        if self._has_checked_metrics:
+            return self._run_weighted(batch, weight)
+        with keras_metrics.checking(self._model):
+            self._has_checked_metrics = True
+            return self._run_weighted(batch, weight)
+
+    def _run_weighted(self, batch: Any, weight: float) -> dict[str, Any]:
         if self._weight_variable is None:
             return self._call(batch)
         if weight != self._weight:
             self._weight = weight
             self._weight_variable.assign(weight)
-        with replaced(self._model, compute_loss=self._weighting(self._model.compute_loss), **self._own_train_step):
+        with self._weighting_gradients(), replaced(self._model, **self._own_train_step):
             logs = self._call(batch)
-        if not self._has_weighted_the_loss:
-            raise UsageError('until="longest" weights the loss in model.compute_loss, so train_step must call that.')
+        if not self._has_weighted_gradients:
+            raise UsageError(
+                'until="longest" weights the gradients of a tf.GradientTape, and train_step was not seen to take any. '
+                'Take them in train_step itself, or use until="shortest".'
+            )
         return logs
 
     def _call(self, batch: Any) -> dict[str, Any]:
@@ -87,14 +99,34 @@ class Step:
             self._traced = self.function.get_concrete_function()
         return logs
 
-    def _weighting(self, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
-        def weighted_loss(*arguments: Any, **keywords: Any) -> Any:
-            self._has_weighted_the_loss = True
-            loss = compute_loss(*arguments, **keywords)
-            return loss * tf.cast(self._weight_variable, loss.dtype)
+    @contextlib.contextmanager
+    def _weighting_gradients(self) -> Iterator[None]:
+        """Every way to compute a loss ends in a tape, and Horovod averages only what that has returned."""
+        plain = tf.GradientTape.gradient
 
-        vars(weighted_loss)["autograph_info__"] = None  # keeps AutoGraph from converting it
-        return weighted_loss
+        def gradient(tape: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
+            gradients = plain(tape, target, sources, *arguments, **keywords)
+            if pywrap_tfe.TFE_Py_TapeSetIsEmpty():  # or else they are part of a loss, as in a gradient penalty
+                weighted = map(self._weighted, tf.nest.flatten(sources), tf.nest.flatten(gradients))
+                return tf.nest.pack_sequence_as(gradients, list(weighted))
+            return gradients
+
+        vars(gradient)["autograph_info__"] = None  # keeps AutoGraph from converting it
+        tf.GradientTape.gradient = gradient
+        try:
+            yield
+        finally:
+            tf.GradientTape.gradient = plain
+
+    def _weighted(self, source: Any, gradient: Any) -> Any:
+        if gradient is None or not isinstance(source, tf.Variable):
+            return gradient
+        self._has_weighted_gradients = True
+        weight = tf.cast(self._weight_variable, gradient.dtype)
+        if isinstance(gradient, tf.IndexedSlices):
+            values = tf.math.multiply_no_nan(gradient.values, weight)
+            return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        return tf.math.multiply_no_nan(gradient, weight)
 
     def run_filler(self, batch: Any) -> None:
         """A filler must count neither in the metrics nor in batch statistics.
@@ -113,9 +145,3 @@ class Step:
 
 def _metric_variables(model: Any) -> list[Any]:
     return [variable for metric in model.metrics for variable in metric.variables]
-
-
-def add_up_metrics(model: Any) -> None:
-    """Keras's metrics keep sums and counts, so adding them up gives the exact figure over all ranks."""
-    for index, variable in enumerate(_metric_variables(model)):
-        variable.assign(hvd.allreduce(tf.identity(variable), op=hvd.Sum, name=f"hvdsafe.metric.{index}"))

@@ -6,7 +6,7 @@ import functools
 import weakref
 from typing import Any
 
-from hvdsafe.frameworks import late_hooks, tf_step_count
+from hvdsafe.frameworks import late_hooks, tf_pauses, tf_step_count
 from hvdsafe.frameworks.late_hooks import Place
 from hvdsafe.record import layout
 from hvdsafe.record.position import Stage
@@ -15,6 +15,7 @@ from hvdsafe.record.writer import recorder
 _KERAS = ("tensorflow.python.keras.callbacks", "keras.callbacks", "keras.src.callbacks", "tf_keras.src.callbacks")
 _optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _BACKWARD, _WITHOUT_TOOLKIT = int(Stage.BACKWARD), (int(Stage.UNKNOWN), int(Stage.BACKWARD))  # quick to look up
+_marks_passed = 0
 
 
 def count_backward_pass() -> None:
@@ -26,7 +27,14 @@ def count_backward_pass() -> None:
         header[layout.OWN_STEPS_SEEN] += 1
 
 
+def marks_passed() -> int:
+    """Returns how often Keras or RETURNN has been seen between two steps."""
+    return _marks_passed
+
+
 def _note(stage: Stage, step: int = 0, epoch: int | None = None) -> None:
+    global _marks_passed
+    _marks_passed += stage is not Stage.OPTIMIZER  # a step may have several optimizers
     header = recorder.header
     if step != header[layout.OWN_STEP]:
         header[layout.OWN_STEPS_SEEN] += 1
@@ -121,5 +129,6 @@ def follow() -> None:
             Place("returnn.torch.engine", "", "_print_process", after=_returnn_torch_step_done),
             Place("horovod.torch.optimizer", "_DistributedOptimizer", "step", after=_torch_step_done),
             *tf_step_count.PLACES,
+            *tf_pauses.PLACES,
         ]
     )

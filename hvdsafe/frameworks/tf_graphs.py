@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Callable
 
+from hvdsafe.frameworks import tf_pauses
 from hvdsafe.model.state import Doing
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity
@@ -20,7 +21,8 @@ _READERS = {
     "IteratorGetNextAsOptional",
     "MultiDeviceIteratorGetNextFromShard",
 }
-_MAY_WRITE = re.compile(r"Assign|Apply|Resource(?!Gather)|PyFunc")
+WRITES = re.compile(r"Assign|Apply|Resource(?!Gather)|^Scatter(?!Nd$)")
+_MAY_WRITE = re.compile(WRITES.pattern + "|PyFunc")
 _XLA = "_XlaMustCompile"  # an attribute of a call, which is listed among the types of the ops
 _MAX_CACHED = 4096
 
@@ -74,41 +76,48 @@ class Functions:
     def _inspect_defined(self, function: Any) -> Activity:
         shown = _name_of_function(function.name)
         _remember(self._cache, function.name, shown, layout.COLLECTIVE)
-        op_types = _op_types_from(function.definition.node_def, partial(_function_in_graph, function.graph))
+        op_types = _op_types_from(function.definition.node_def, partial(function_in_graph, function.graph))
         return _remember(self._cache, function.name, shown, _traits_of_function(op_types))
 
     def _inspect(self, context: Any, name: bytes) -> Activity:
-        def look_up(called: str) -> Any:
-            return context.get_function_def(called) if context.has_function(called) else None
-
-        shown = _name_of_function(name)
+        shown, look_up = _name_of_function(name), partial(function_in_context, context)
         # Remembered first, so that a graph that cannot be read is tried only once.
         _remember(self._cache, name, shown, layout.COLLECTIVE)
         op_types = _op_types_from(look_up(name.decode()).node_def, look_up)
         return _remember(self._cache, name, shown, _traits_of_function(op_types))
 
 
-def _function_in_graph(graph: Any, name: str) -> Any:
+def function_in_context(context: Any, name: str) -> Any:
+    return context.get_function_def(name) if context.has_function(name) else None
+
+
+def function_in_graph(graph: Any, name: str) -> Any:
     function = graph._get_function(name)
     if function is None:
         return None
     return function.cached_definition if hasattr(function, "cached_definition") else function.definition  # up to 2.12
 
 
-def _op_types_from(nodes: Iterable[Any], look_up: Callable[[str], Any]) -> set[str]:
-    """Of these nodes and of all functions that they call, such as the branches of a tf.cond."""
-    unread, op_types = list(nodes), set()
+def nodes_from(nodes: Iterable[Any], look_up: Callable[[str], Any]) -> Iterator[Any]:
+    """Yields these nodes and those of all functions that they call, such as the branches of a tf.cond."""
+    unread = list(nodes)
     seen: set[str] = set()
     while unread:
         node = unread.pop()
-        op_types.add(node.op)
-        if _XLA in node.attr and node.attr[_XLA].b:
-            op_types.add(_XLA)
-        for name in set(_functions_called_by(node)) - seen:
+        yield node
+        for name in set(functions_called_by(node)) - seen:
             seen.add(name)
             definition = look_up(name)
             if definition is not None:
                 unread += definition.node_def
+
+
+def _op_types_from(nodes: Iterable[Any], look_up: Callable[[str], Any]) -> set[str]:
+    op_types = set()
+    for node in nodes_from(nodes, look_up):
+        op_types.add(node.op)
+        if _XLA in node.attr and node.attr[_XLA].b:
+            op_types.add(_XLA)
     return op_types
 
 
@@ -116,7 +125,7 @@ def _may_call_functions(op_type: str) -> bool:
     return any(word in op_type for word in ("Call", "If", "While", "Case", "For", "Dataset", "__"))
 
 
-def _functions_called_by(node: Any) -> list[str]:
+def functions_called_by(node: Any) -> list[str]:
     if not _may_call_functions(node.op):
         return []
     functions = [function for value in node.attr.values() for function in (value.func, *value.list.func)]
@@ -130,12 +139,17 @@ class Sessions:
         self._cache: dict[tuple[object, ...], Activity] = {}
         self._without_collectives: set[int] = set()
         self._without_readers: set[int] = set()
+        self._without_writes: set[int] = set()
+        self._initializers: set[tuple[object, ...]] = set()  # the keys of the runs that make an iterator
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def describe_run(self, arguments: tuple[Any, ...]) -> Activity:
         """For `Session._do_run(self, handle, targets, fetches, ...)`."""
         key = tuple(map(id, arguments[2] + arguments[3]))
-        return self._cache.get(key) or self._inspect(key, arguments[0]._graph, arguments[2], arguments[3])
+        activity = self._cache.get(key) or self._inspect(key, arguments[0]._graph, arguments[2], arguments[3])
+        if key in self._initializers:
+            tf_pauses.note_initializer(arguments[0], key)
+        return activity
 
     def describe_fetches(self, session: Any, fetches: Any) -> Activity:
         graph, nest = session._graph, sys.modules["tensorflow"].nest
@@ -162,24 +176,43 @@ class Sessions:
             weakref.finalize(graph, self._forget).atexit = False
         _remember(self._cache, key, "Session.run", layout.COLLECTIVE)
         ops = [*targets, *(tensor.op for tensor in fetches)]
+        if any(op.type == "MakeIterator" for target in targets for op in (target, *target.control_inputs)):
+            self._initializers.add(key)
         found = _collectives_before(ops, self._without_collectives)
-        reads_input = layout.READS_INPUT if _has_reader_before(ops, self._without_readers) else 0
+        traits = layout.READS_INPUT if _has_before(_is_reader, ops, self._without_readers) else 0
+        traits |= 0 if _has_before(_may_write, ops, self._without_writes) else layout.CHANGES_NO_VARIABLE
         name = f'Session.run with {found[0][1]} "{found[0][0]}"' if found else "Session.run"
-        return _remember(self._cache, key, name, traits_of(kind for _, kind in found) | reads_input)
+        return _remember(self._cache, key, name, traits_of(kind for _, kind in found) | traits)
 
     def _forget(self) -> None:
         self._cache.clear()
         self._without_collectives.clear()
         self._without_readers.clear()
+        self._without_writes.clear()
+        self._initializers.clear()
 
 
-def _has_reader_before(ops: Sequence[Any], cleared: set[int]) -> bool:
+def _is_reader(op: Any) -> bool:
+    return op.type in _READERS
+
+
+def _may_write(op: Any) -> bool:
+    return any(map(_MAY_WRITE.search, _op_types_of(op)))
+
+
+def _op_types_of(op: Any) -> set[str]:
+    if not _may_call_functions(op.type):
+        return {op.type}
+    return _op_types_from([op.node_def], partial(function_in_graph, op.graph))
+
+
+def _has_before(is_wanted: Callable[[Any], bool], ops: Sequence[Any], cleared: set[int]) -> bool:
     unread, seen = list(ops), set()
     while unread:
         op = unread.pop()
-        if op.type in _READERS:
-            return True
         if id(op) not in seen and id(op) not in cleared:
+            if is_wanted(op):
+                return True
             seen.add(id(op))
             unread += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
     cleared |= seen
@@ -195,10 +228,7 @@ def _collectives_before(ops: Sequence[Any], cleared: set[int]) -> list[tuple[str
         if id(op) in seen or id(op) in cleared:
             continue
         seen.add(id(op))
-        op_types = {op.type}
-        if _may_call_functions(op.type):
-            op_types = _op_types_from([op.node_def], partial(_function_in_graph, op.graph))
-        kinds = set(map(collective_of, op_types)) - {""}
+        kinds = set(map(collective_of, _op_types_of(op))) - {""}
         found += [(op.name, kind) for kind in kinds]
         if not kinds:
             unread += [*(tensor.op for tensor in op.inputs), *op.control_inputs]

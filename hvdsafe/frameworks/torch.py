@@ -12,6 +12,7 @@ from hvdsafe.frameworks import hooks
 from hvdsafe.gpu.probe import probe
 from hvdsafe.model.state import Doing
 from hvdsafe.record import layout
+from hvdsafe.record.gate import gate
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.stopwatch import stopwatch
 from hvdsafe.record.writer import recorder
@@ -44,6 +45,8 @@ class _Library(hooks.Passthrough):
             return function
 
         def submit(*arguments: Any) -> int:
+            if gate.is_armed:
+                gate.refuse_saver(kind[1])  # or it might pair up with what the other ranks wait for
             handle: int = function(*arguments)
             if len(self._pending) < _MAX_PENDING:
                 name = next((given for given in arguments if isinstance(given, (str, bytes))), "")

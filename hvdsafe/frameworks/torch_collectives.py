@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 import weakref
 from typing import Any, Callable, NamedTuple
 
@@ -44,7 +45,7 @@ _UNCOUNTED = {
 _TRAITS = {"all_reduce": layout.REDUCES, "reduce_scatter": layout.REDUCES, "broadcast": layout.BROADCASTS}
 _UNREAD = Activity(Doing.COLLECTIVE, "a collective", layout.COLLECTIVE)
 _BACKWARD = Activity(Doing.CALL, "backward()", layout.NATIVE | layout.CHANGES_NO_VARIABLE)
-_DDP_BACKWARD = Activity(
+DDP_BACKWARD = Activity(
     Doing.CALL, "backward() with DDP's all_reduce", _BACKWARD.traits | layout.COLLECTIVE | layout.REDUCES
 )
 _MAX_PENDING = 65536
@@ -63,6 +64,9 @@ class _Following:
         self.group_of: dict[Activity, str] = {}
         self.pending: dict[int, Activity] = {}  # by the id of the Work, which takes no attribute
         self.is_ddp_step = False
+        # For `rescue`: the DDP models whose forward pass has run, and those of the last backward pass.
+        self.forwarded: list[weakref.ref[Any]] = []
+        self.in_backward: list[weakref.ref[Any]] = []
         self.members = functools.lru_cache(maxsize=None)(recorder.note_members)
 
     def call(self, group: Any, name: str) -> _Call:
@@ -171,7 +175,12 @@ def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
         return None
     positions.count_backward_pass()
     is_ddp_step, following.is_ddp_step = following.is_ddp_step, False
-    return _DDP_BACKWARD if is_ddp_step else _BACKWARD
+    following.in_backward, following.forwarded = following.forwarded, []
+    return DDP_BACKWARD if is_ddp_step else _BACKWARD
+
+
+def models_in_backward() -> list[Any]:
+    return [model() for model in _following.in_backward if model() is not None] if _following else []
 
 
 def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
@@ -180,6 +189,10 @@ def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
     def hook(*arguments: Any) -> None:
         if _following is not None:
             _following.is_ddp_step = True
+            if gate.is_armed:
+                with debug.ignoring(*hooks.MISFITS):
+                    model = weakref.ref(sys._getframe(1).f_locals["self"])
+                    _following.forwarded += [] if model in _following.forwarded else [model]
         original(*arguments)
 
     return hooks.mark(hook, original)

@@ -7,7 +7,7 @@ import json
 import socket
 import threading
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from hvdsafe.model import messages
 from hvdsafe.model.messages import Message
@@ -25,8 +25,9 @@ class Request(NamedTuple):
 class Control:
     """Questions and answers in both directions, as lines of JSON. Any thread may send; one thread receives."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
+    def __init__(self, connection: socket.socket, is_intact: Callable[[], bool] = lambda: True) -> None:
+        """`is_intact` says whether the descriptor is still ours. A program may close it and reuse the number."""
+        self._connection, self._is_intact = connection, is_intact
         self._connection.settimeout(_WAIT)
         self._unread = bytearray()
         self._send_lock = threading.Lock()
@@ -68,10 +69,12 @@ class Control:
         while b"\n" not in self._unread:
             chunk = b""
             try:
-                chunk = self._connection.recv(1 << 16)
+                if self._is_intact() and not linux.pipe_events(self._connection.fileno(), _WAIT):
+                    return None
+                chunk = self._connection.recv(1 << 16) if self._is_intact() else b""
             except socket.timeout:
                 return None
-            except OSError as error:
+            except (OSError, ValueError) as error:  # the second once it is detached
                 debug.ignored(error)
             if not chunk:
                 for number in list(self._open):
@@ -97,7 +100,7 @@ class Control:
 
     def _send(self, is_answer: bool, number: int | None, message: Message | None) -> bool:
         line = json.dumps([is_answer, number, None if message is None else messages.pack(message)])
-        if not self._send_lock.acquire(timeout=_WAIT):
+        if not self._is_intact() or not self._send_lock.acquire(timeout=_WAIT):
             return False
         try:
             self._connection.sendall(line.encode() + b"\n", socket.MSG_NOSIGNAL)

@@ -7,6 +7,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple, Optional, Tuple
 
+OWN_THREAD_NAME = "of hvdsafe, which holds the GIL"
 NATIVE_THREAD_NAME = "(started by native code)"  # such as by TensorFlow, to run a generator
 
 
@@ -47,6 +48,7 @@ class TracedThread:
     name: str
     python: Tuple[PythonFrame, ...]
     native: Tuple[NativeFrame, ...]
+    holds_the_gil: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,7 @@ class Event(NamedTuple):
 class RescueOutcome(enum.Enum):
     SAVED = "saved"
     HALF_STEP = "half_step"  # saved, but some of an update may have been applied
+    UNCONFIRMED = "unconfirmed"  # the function returned, and was not seen to write
     SKIPPED = "skipped"
     FAILED = "failed"
 
@@ -157,6 +160,14 @@ class RescueAttempt:
     step: Optional[int] = None
     path: str = ""
     seconds: float = 0.0
+    position: str = ""
+
+
+class Unfinished(NamedTuple):
+    """Work that the end of a rank would cut off."""
+
+    what: str  # empty while it is too early to tell
+    given_up: str = ""  # why the end waits for it no longer
 
 
 @dataclass(frozen=True)
@@ -164,6 +175,7 @@ class Evidence:
     python: Tuple[PythonThread, ...] = ()
     native: Tuple[NativeThread, ...] = ()
     traceback: Tuple[PythonFrame, ...] = ()
+    own_thread: Optional[PythonThread] = None  # one of hvdsafe's that holds the GIL, and so stops all others
     blockers: Tuple[Blocker, ...] = ()
     children: Tuple[Child, ...] = ()
     position: str = ""  # from a variable of TensorFlow's
@@ -174,6 +186,7 @@ class Evidence:
     last_words: Optional[LastWords] = None
     events: Tuple[Event, ...] = ()
     rescue: Optional[RescueAttempt] = None
+    unfinished: Optional[Unfinished] = None
     missing: Tuple[str, ...] = ()  # what could not be had, and why
 
     @property

@@ -30,7 +30,7 @@ class Facts:
 
     has_callbacks: bool = False
     rescue_seconds: float = 0.0  # 0 without a function
-    is_init_optional: bool = False  # it may be a PyTorch program that needs no process group
+    is_init_optional: bool = True  # until one has begun, the program may need none
     is_blind: bool = False  # a hook that sees collectives does not fit
     stall_period: float = 60.0  # of Horovod's stall inspector
     groups: Groups = Groups()

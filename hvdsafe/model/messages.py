@@ -54,6 +54,7 @@ class About:
     time: str = ""
     command: str = ""
     environment: Dict[str, str] = field(default_factory=dict)
+    retry_mark: str = ""  # by which `hvdsafe retry` knows the report of its own attempt
 
 
 class DumpPlaces(NamedTuple):
@@ -305,6 +306,13 @@ class WrapUp(Message):
     summary: str
     report: Optional[str]
     seconds: float
+
+
+@dataclass(frozen=True)
+class AskUnfinished(Message):
+    """Say whether the rank still has work that its end would cut off. The first such question begins the watch."""
+
+    skipped: str  # the packed ranks that are not asked
 
 
 @dataclass(frozen=True)

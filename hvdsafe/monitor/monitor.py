@@ -21,6 +21,7 @@ from hvdsafe.link.node import Node
 from hvdsafe.link.sockets import LinkError, Sockets
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
 from hvdsafe.model.messages import (
+    AskUnfinished,
     Collect,
     Configure,
     Connect,
@@ -45,7 +46,9 @@ from hvdsafe.monitor.clock import AwakeClock
 from hvdsafe.monitor.collect import collectors
 from hvdsafe.monitor.collect.examination import examine
 from hvdsafe.monitor.collect.gpu_dump import DumpTaker
+from hvdsafe.monitor.collect.last_work import LastWork
 from hvdsafe.monitor.collect.stacks import StackTaker
+from hvdsafe.monitor.descendants import Descendants
 from hvdsafe.monitor.folder_keeper import FolderKeeper, View
 from hvdsafe.monitor.lead.leader import Leader
 from hvdsafe.monitor.lead.outlet import Outlet
@@ -70,7 +73,9 @@ class Monitor:
         )
         self._stacks = StackTaker(self._process, control, setup.descriptors.dump)
         self._dumps = DumpTaker(self._process, self._current_assignment)
-        self._ender = ender.Ender(self._process, setup.descriptors, setup.owner)
+        self._descendants = Descendants(self._process, setup.descriptors.record, setup.owner)
+        self._ender = ender.Ender(self._process, setup.descriptors, self._descendants)
+        self._last_work: LastWork | None = None
         self._keeper = FolderKeeper(
             self._view, partial(self._stacks.ask, 0.3), self._watcher.tracker.timings, self._wake
         )
@@ -188,7 +193,7 @@ class Monitor:
         )
         was_cut_short = state.dead and (died_violently(state) or was_interrupted or (state.process.status or 0) < 0)
         if was_cut_short and not chose_its_end(state) and self._assignment.options.action == "abort":
-            self._ender.kill_descendants()
+            self._kill_what_is_left()
         self._watcher.gpu.close()
         if state.dead or self._watcher.facts.is_restarting:
             threads.run_within("dumps", 2.0, self._dumps.clean_up)
@@ -202,6 +207,13 @@ class Monitor:
         if state.dead and self._mailbox is not None:
             with debug.ignoring(OSError):
                 launcher_connection.hold_until_closed(self._mailbox)
+
+    def _kill_what_is_left(self) -> None:
+        killed = self._ender.kill_descendants()
+        if killed and not self._was_reported:  # a report says that the job is being ended
+            more = f" and {len(killed) - 1} more" if len(killed) > 1 else ""
+            message = f"killed {killed[0]}{more}, which rank {self._node.rank} left behind when it was ended."
+            threads.run_within("say", 1.0, partial(say, message))
 
     # What the rank tells its monitor.
 
@@ -289,6 +301,12 @@ class Monitor:
             self._was_reported = True
             self._stay.extend(self._clock() + question.seconds + self._assignment.options.notify_timeout)
             self._answer_later(question_id, partial(self._wrap_up, question))
+        elif isinstance(question, AskUnfinished):
+            if not question.skipped or node.rank not in unpack_ranks(question.skipped, node.size):
+                limit = self._assignment.limits.exit_timeout
+                work = self._last_work or LastWork(self._watcher, self._control, self._descendants, self._clock, limit)
+                self._last_work = work
+                self._answer_later(question_id, work.look)
         elif isinstance(question, Release):
             self._stay.is_released = state.dead
         elif isinstance(question, End) and not self._is_ending:
@@ -322,6 +340,8 @@ class Monitor:
         debug.log(f"ending the rank with status {order.status}")
         try:
             kills_descendants = order.is_abort or not chose_its_end(state)
+            if kills_descendants and state.dead and not order.is_abort:
+                self._kill_what_is_left()
             if not self._ender.end(order.status, kills_descendants):
                 waited = duration(ender.RELEASE_LIMIT)
                 say(f"rank {self._node.rank} is still there {waited} after SIGKILL; its host may need a reboot.")

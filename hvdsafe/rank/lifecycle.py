@@ -15,7 +15,6 @@ from hvdsafe.backends.mpi import MpiBackend
 from hvdsafe.errors import OptionError, UsageError
 from hvdsafe.rank import interception, resumption
 from hvdsafe.rank.session import session
-from hvdsafe.record.writer import recorder
 from hvdsafe.util import values
 from hvdsafe.util.spawn import OWNER_VARIABLE
 
@@ -102,12 +101,7 @@ def protect(*, config: object = None, **options: object) -> None:
     session.take_options(config, options)
     # A config is also read by loader processes and by tools that never call hvd.init(). Those may idle for hours.
     if launcher.rank_and_size()[1] > 1 and OWNER_VARIABLE not in os.environ:
-        _protect_before_init()
-
-
-def _protect_before_init() -> None:
-    session.protect()
-    recorder.note_facts(is_init_optional="horovod" not in sys.modules and _is_installed("torch"))
+        session.protect()
 
 
 def _is_installed(package: str) -> bool:
@@ -122,7 +116,7 @@ def protect_at_once() -> bool:
             launcher.warn_once("elastic Horovod is not supported, so this job runs unprotected.")
         return False
     protect()
-    _protect_before_init()
+    session.protect()
     return session.is_supervised()
 
 

@@ -16,12 +16,14 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from functools import partial
 from typing import Callable
 
 from hvdsafe import launcher
 from hvdsafe.gpu.probe import StreamWait
 from hvdsafe.jobdir import store
 from hvdsafe.link.control import Control
+from hvdsafe.model import saves
 from hvdsafe.model.messages import (
     About,
     Configure,
@@ -38,6 +40,7 @@ from hvdsafe.model.messages import (
 from hvdsafe.options import Options
 from hvdsafe.rank import callbacks, rescuer, stand_in, stderr_route
 from hvdsafe.rank.responder import Responder
+from hvdsafe.rank.signal_pipe import SignalPipe
 from hvdsafe.rank.stderr_route import StderrRoute
 from hvdsafe.record import layout
 from hvdsafe.record.exit_switch import ExitSwitch
@@ -86,12 +89,12 @@ class Protection:
         if options.read_stderr and stderr_route.needs_relay():
             with debug.ignoring(OSError):  # reports then lack the rank's last words
                 self._stderr = StderrRoute(self._owned)
-        signals, self._signal_writer = self._owned.pipe(os.O_NONBLOCK)
+        self._signals = SignalPipe(self._owned)
         dump = self._owned.adopt(linux.memory_file("hvdsafe-dump"))
         pipe, copy = (self._stderr.pipe, self._stderr.copy) if self._stderr else (None, None)
         self._mailbox = Mailbox(self._owned)
         to_launcher = (launcher.pmi_socket(), self._mailbox.reader, stand_in.lifeline())
-        self._shared = Descriptors(record, dump, signals, switch.writer, pipe, copy, *to_launcher)
+        self._shared = Descriptors(record, dump, self._signals.reader, switch.writer, pipe, copy, *to_launcher)
         self._start_monitor()
         undo.callback(lambda: self._control.detach())
         # Open MPI and UCX allow any tracer as they start, and naming ours after that would break their shared memory.
@@ -170,7 +173,7 @@ class Protection:
                 "hvdsafe.monitor", os.getpid(), theirs.fileno(), descriptors=kept, stderr=stderr
             )
             self._socket = self._owned.duplicate(ours.fileno())
-        self._control = Control(socket.socket(fileno=self._socket))
+        self._control = Control(socket.socket(fileno=self._socket), partial(self._owned.is_intact, self._socket))
         rank, size = launcher.rank_and_size()
         self._control.tell(Setup(rank, size, self._owner, self._folder, self._shared, self._settings))
 
@@ -184,27 +187,12 @@ class Protection:
     def _listen_to_signals(self) -> None:
         faulthandler.register(layout.DUMP_ALL_SIGNAL, self._shared.dump, all_threads=True)
         faulthandler.register(layout.DUMP_ONE_SIGNAL, self._shared.dump, all_threads=False)
-        self._has_wakeup = False
-        with debug.ignoring(ValueError):  # only the main thread may
-            # This shows the monitor a Ctrl-C or SIGTERM even if its Python handler never gets to run.
-            taken = signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
-            self._has_wakeup = taken == -1
-            if not self._has_wakeup:
-                signal.set_wakeup_fd(taken)
+        self._signals.use()
 
     def _release_signals(self) -> None:
         faulthandler.unregister(layout.DUMP_ALL_SIGNAL)
         faulthandler.unregister(layout.DUMP_ONE_SIGNAL)
-        if not self._has_wakeup:
-            return
-        try:
-            taken = signal.set_wakeup_fd(-1)
-            if taken != self._signal_writer:
-                signal.set_wakeup_fd(taken)
-        except (ValueError, OSError) as error:  # not the main thread, so Python goes on writing to this pipe
-            debug.ignored(error)
-            self._owned.disown(self._signal_writer)
-            self._owned.disown(self._shared.signals)
+        self._signals.give_up()
 
     def _stop_serving(self) -> None:
         if self._owned.is_intact(self._socket):
@@ -243,13 +231,20 @@ class Protection:
                     self.responder.answer(self._control, request)
                 if time.monotonic() - checked_at >= 1:
                     before, ticks, checked_at = ticks, self._ticks(), time.monotonic()
+                    self._notice_closed_descriptors()
                     silent_seconds = silent_seconds + 1 if ticks == before else 0
                     # One that has never ticked may still be loading, from a slow file system.
                     if silent_seconds == _SILENT_SECONDS and ticks != self._ticks_at_start:
                         with debug.ignoring(OSError):
                             os.kill(self._monitor_pid, signal.SIGKILL)
 
+    def _notice_closed_descriptors(self) -> None:
+        """Python would go on writing to their numbers, which the program's next files get."""
+        if self._signals.was_closed or not self._owned.is_intact(self._shared.dump):
+            self._release_signals()
+
     def _go_on_unprotected(self) -> None:
+        self._notice_closed_descriptors()
         self.is_active = False
         self._control.detach()
         if self._stderr is not None and self._owned.are_intact():
@@ -274,10 +269,12 @@ def _mpi_has_started() -> bool:
 
 
 def _settings(options: Options, dumps: DumpPlaces | None) -> Configure:
+    token = os.environ.get(launcher.RETRY_TOKEN_VARIABLE)
     about = About(
         time=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         command=shorten(sys.argv[0] if sys.argv else "", 200),  # arguments may hold passwords
         environment={name: os.environ[name] for name in _LISTED_VARIABLES if name in os.environ},
+        retry_mark=saves.digest(token) if token else "",
     )
     metrics_file = options.metrics_file and paths.absolute(options.metrics_file)
     absolute = dataclasses.replace(options, dir=paths.absolute(options.dir), metrics_file=metrics_file)

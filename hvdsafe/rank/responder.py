@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import sys
 import threading
 import time
 from types import FrameType
@@ -121,24 +120,23 @@ class Responder:
                 has_moved = main_has_moved
             name = shorten(thread.name, 80) if thread else str(number)
             is_daemon = thread is not None and thread.daemon
-            workers.append(PythonWorker(number, name, is_daemon, has_moved, waits.calls_mpi(frames[0])))
+            workers.append(PythonWorker(number, name, is_daemon, has_moved, bool(waits.mpi_call_in(frames[0]))))
         return Waits(tuple(workers), waits.follow(everyone, question.training_threads, question.in_framework))
 
 
 def _users_threads() -> list[tuple[threading.Thread | None, FrameType]]:
     known = {thread.ident: thread for thread in threading.enumerate()}
-    found = [(known.get(ident), frame) for ident, frame in sys._current_frames().items()]
+    found = [(known.get(ident), frame) for ident, frame in threads.innermost_frames().items()]
     return [(thread, frame) for thread, frame in found if not (thread and thread.name.startswith(threads.NAME_PREFIX))]
 
 
 def _stacks() -> tuple[PythonThread, ...]:
     found = []
     for thread, innermost in _users_threads():
-        frames: list[PythonFrame] = []
-        frame: FrameType | None = innermost
-        while frame is not None:
-            frames.append(PythonFrame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-            frame = frame.f_back
+        frames = [
+            PythonFrame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+            for frame in threads.outwards(innermost)
+        ]
         name = thread.name[:80] if thread else NATIVE_THREAD_NAME
         found.append(PythonThread(name, thread is threading.main_thread(), 1, tuple(reversed(frames))))
     return tuple(found)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import select
-import sys
-from typing import Any
 
 from hvdsafe import launcher
 from hvdsafe.frameworks import checkpoints
@@ -14,10 +12,6 @@ from hvdsafe.model import saves
 from hvdsafe.record import layout
 from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug
-
-_FILE_EVENTS = frozenset(("open", "os.rename", "os.link", "os.symlink"))
-_ALL_FILES = "*"  # of a checkpoint that is a folder, and gets its name as a whole
 
 
 def follow_under_retry(is_enabled: bool) -> None:
@@ -32,18 +26,7 @@ def follow_under_retry(is_enabled: bool) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _follow_once(token: str) -> None:
-    witness = _Witness(token, set(os.environ.get(saves.SAVED_VARIABLE, "").split(",")))
-    checkpoints.follow(witness)
-    file_events, is_finalizing = _FILE_EVENTS, sys.is_finalizing
-
-    def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-        # It outlives this module's globals, which Python clears as it exits.
-        if event in file_events and not is_finalizing():
-            with debug.ignoring(Exception):  # it would fail the program's call
-                witness.on_file_event(event, arguments)
-
-    if sys.version_info >= (3, 8):
-        sys.addaudithook(on_audit_event)
+    checkpoints.follow(_Witness(token, set(os.environ.get(saves.SAVED_VARIABLE, "").split(","))))
 
 
 class _Witness(checkpoints.Listener):
@@ -53,21 +36,6 @@ class _Witness(checkpoints.Listener):
         self._told: set[str] = set()
         self._optimizer_steps = 0
         self._was_under_way = False
-
-    def on_file_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open":
-            target = os.fsdecode(arguments[1])
-            self.on_write(target)
-            if event == "os.symlink" or os.path.isdir(arguments[0]):
-                self.on_write(os.path.join(target, _ALL_FILES))
-            return
-        path, _, flags = arguments
-        if isinstance(path, int) or flags & os.O_APPEND:  # a descriptor, or a log
-            return
-        if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-            self.on_write(os.fsdecode(path))
-        else:
-            self.on_read(os.fsdecode(path))
 
     def on_write(self, path: str) -> None:
         if os.getpid() == self._pid:
@@ -80,7 +48,7 @@ class _Witness(checkpoints.Listener):
             return
         path = os.path.abspath(path)
         if saves.may_hold_state(path) and not self._is_under_way():
-            whole_folder = os.path.join(os.path.dirname(path), _ALL_FILES)
+            whole_folder = os.path.join(os.path.dirname(path), checkpoints.ALL_FILES)
             for series in {saves.series_of(path), saves.series_of(whole_folder)} & self._saved_before:
                 if os.path.isfile(path):
                     self._tell(saves.LOADED, series, _version(path))

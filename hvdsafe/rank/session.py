@@ -31,7 +31,7 @@ from hvdsafe.rank.protection import Protection
 from hvdsafe.rank.stop_signal import StopSignal
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug, paths, scrub, threads
+from hvdsafe.util import debug, linux, paths, scrub, threads
 from hvdsafe.util.spawn import OWNER_VARIABLE
 from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
@@ -169,7 +169,7 @@ class Session(endings.Listener):
 
     def _await_all_ranks(self, backend: Backend) -> None:
         """The monitors of the last init can still see a rank that works before it comes. New ones could not."""
-        recorder.note_facts(phase=Phase.INIT)
+        recorder.note_facts(phase=Phase.INIT, is_init_optional=False)
         try:
             backend.await_all_ranks(self.options)
         finally:
@@ -182,7 +182,7 @@ class Session(endings.Listener):
 
     def _start_backend(self, backend: Backend) -> None:
         self._backend = backend
-        recorder.note_facts(phase=Phase.INIT)
+        recorder.note_facts(phase=Phase.INIT, is_init_optional=False)
         # Freeing a communicator may wait for all ranks. They come here together, but they shut down one by one.
         self._close_last_channel()
         threads_before = threads.all_native_ids()
@@ -258,7 +258,7 @@ class Session(endings.Listener):
         self._fail(Failure.REQUESTED, reason)
         if self.is_supervised():
             self._await_wrap_up()
-            time.sleep(_VERDICT_WAIT)
+            self._await_end(_VERDICT_WAIT)
         else:
             callbacks.run(callbacks.Abort(Cause.REQUESTED.value, (), reason, None), self.options.callback_timeout)
         say(f"ending this rank: {reason}")
@@ -270,7 +270,7 @@ class Session(endings.Listener):
         if self.is_supervised():
             self.await_verdict()
             # Under action="warn", long enough for the monitors to see where this rank is.
-            time.sleep(_VERDICT_WAIT if self.options.action == "abort" else 2.0)
+            self._await_end(_VERDICT_WAIT if self.options.action == "abort" else 2.0)
 
     def _fail(self, kind: Failure, text: str) -> None:
         if recorder.facts.failure is Failure.NONE:
@@ -295,6 +295,12 @@ class Session(endings.Listener):
             while seconds > 0 and not responder.wrapped_up.wait(seconds):
                 seconds = responder.held_until - time.monotonic()
 
+    def _await_end(self, seconds: float) -> None:
+        """Waits longer while the leader lets other ranks finish their saves."""
+        while seconds > 0:
+            time.sleep(seconds)
+            seconds = self._protection.responder.held_until - time.monotonic() if self._protection else 0.0
+
     def is_echo(self, error: BaseException) -> bool:
         return self._backend is not None and self._backend.is_echo(error)
 
@@ -312,6 +318,9 @@ class Session(endings.Listener):
             self._protection.give_stderr_back()
             if not endings.skips_mpi_finalize():
                 self._protection.share_connection_to_launcher()
+            if self._protection.is_active and self._protection.responder.wrapped_up.is_set():
+                # The launcher would answer this rank's exit by killing the others, which may be saving.
+                linux.pause_after_python(self.options.exit_timeout + _VERDICT_WAIT)
 
 
 def _options_from(given: Mapping[str, Any]) -> Options:

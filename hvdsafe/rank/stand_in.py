@@ -54,12 +54,34 @@ def become_its_child() -> None:
             _stand_in_for(rank, reader)
         linux.die_with_parent(stand_in)
         _lifelines.append(_owned.duplicate(writer))
+        if os.getpgrp() == stand_in:
+            _pass_for_group_leader(stand_in)
         if launcher.is_under_torchrun():
             _show_as_parent(launchers_pid)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(reader)
         os.close(writer)
+
+
+def _pass_for_group_leader(group: int) -> None:
+    """Without the stand-in, the rank's pid would name its process group. Programs use that to end their workers."""
+    rank, real_kill, real_killpg = os.getpid(), os.kill, os.killpg
+
+    def meant(named: int) -> int:
+        with debug.ignoring(OSError):
+            return group if named == rank and os.getpgid(rank) == group else named
+        return named
+
+    def kill(pid: int, number: int) -> None:
+        real_kill(-meant(rank) if pid == -rank else pid, number)
+
+    def killpg(named: int, number: int) -> None:
+        real_killpg(meant(named), number)
+
+    for wrapper in (kill, killpg):
+        wrapper.__module__, wrapper.__qualname__ = "os", wrapper.__name__  # or it could not be pickled
+        setattr(os, wrapper.__name__, wrapper)
 
 
 def _show_as_parent(launchers_pid: int) -> None:

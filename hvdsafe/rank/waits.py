@@ -58,17 +58,11 @@ def python_threads() -> dict[int, PythonThread]:
     """Those of the program, by the kernel's id."""
     ids, known = threads.native_ids(), {thread.ident: thread for thread in threading.enumerate()}
     found = {}
-    for ident, innermost in sys._current_frames().items():
+    for ident, innermost in threads.innermost_frames().items():
         thread = known.get(ident)
         if ident in ids and not (thread and thread.name.startswith(threads.NAME_PREFIX)):
-            found[ids[ident]] = PythonThread(thread, list(_outwards(innermost)))
+            found[ids[ident]] = PythonThread(thread, list(threads.outwards(innermost)))
     return found
-
-
-def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def follow(everyone: dict[int, PythonThread], training: Collection[int], in_framework: bool) -> Trail:
@@ -214,16 +208,17 @@ def awaits_only_the_gil(frame: types.FrameType) -> bool:
     return frame.f_lasti >= 0 and dis.opname[frame.f_code.co_code[frame.f_lasti]] in _CALL_NOTHING
 
 
-def calls_mpi(frame: types.FrameType) -> bool:
-    """A guess for where ptrace is forbidden. mpi4py is compiled, so it has no frame of its own."""
-    return "mpi4py.MPI" in sys.modules and _line_calls_only_mpi(frame.f_code, frame.f_lasti)
+def mpi_call_in(frame: types.FrameType) -> str:
+    """Guesses the blocking call of mpi4py's that the frame is in, if any. That is compiled, so it has no frame."""
+    return _only_mpi_call_on_line(frame.f_code, frame.f_lasti) if "mpi4py.MPI" in sys.modules else ""
 
 
 @functools.lru_cache(maxsize=64)
-def _line_calls_only_mpi(code: types.CodeType, offset: int) -> bool:
+def _only_mpi_call_on_line(code: types.CodeType, offset: int) -> str:
     starts = [start for start, _ in dis.findlinestarts(code)]
     first = max((start for start in starts if start <= offset), default=0)
     end = min((start for start in starts if start > offset), default=len(code.co_code))
     line = [found for found in dis.get_instructions(code) if first <= found.offset < end]
     names = [found.argval for found in line if found.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-    return sum(found.opname.startswith("CALL") for found in line) == 1 and any(map(_MPI_WAIT.fullmatch, names))
+    is_one_call = sum(found.opname.startswith("CALL") for found in line) == 1
+    return next(filter(_MPI_WAIT.fullmatch, names), "") if is_one_call else ""

@@ -32,7 +32,8 @@ BROADCASTS = 128
 # Words of the header. Times are nanoseconds of the monotonic clock.
 STEPS, MONITOR_TICKS, STEPPED_AT = range(3)
 STAGE, EPOCH, OWN_STEP, OWN_STEPS_SEEN = range(3, 7)  # as the program's framework counts
-HEADER_SIZE = 64
+PAUSED_AT, PAUSE = range(7, 9)  # when a framework may have begun to sleep, and for how long at most
+HEADER_SIZE = 128
 
 # Each thread has a slot: these words, then the frame of its current activity. Slot 0 is the training thread's.
 LOCAL_CALLS, COLLECTIVES, REDUCTIONS, BATCHES, FAILED_COLLECTIVES, VOTES_BEGUN, FAILED_CALLS = range(7)
@@ -40,7 +41,7 @@ FINISHED_AT, ENTERED_AT, THREAD = range(7, 10)
 SLOT_WORDS_SIZE = 80
 ACTIVITY_SIZE = 256
 SLOT_SIZE = SLOT_WORDS_SIZE + ACTIVITY_SIZE
-SLOTS = 16
+SLOTS = 128  # threads that find none free share the counters of the last, and do not show what they are in
 
 
 class Cell(NamedTuple):

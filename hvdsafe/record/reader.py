@@ -32,6 +32,8 @@ class Reading(NamedTuple):
     step_times: Sequence[StepTime]
     position: str = ""
     own_steps_seen: int = 0
+    paused_at: int = 0
+    pause: float = 0.0
 
 
 _NO_FACTS = Facts()
@@ -71,6 +73,8 @@ class Reader:
             step_times=self._cell(layout.STEP_TIMES, _step_times) or [],
             position=position.in_words(*(self.header[word] for word in (layout.STAGE, layout.EPOCH, layout.OWN_STEP))),
             own_steps_seen=self.header[layout.OWN_STEPS_SEEN],
+            paused_at=self.header[layout.PAUSED_AT],
+            pause=self.header[layout.PAUSE] / 1e9,
         )
 
     def _cell(self, cell: Cell, decode: Callable[[bytes], Any]) -> Any:

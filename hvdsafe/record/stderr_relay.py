@@ -60,7 +60,7 @@ def _splice(libc: ctypes.CDLL, pipe: int, length: int) -> int:
     return length
 
 
-def _relay(pipe: int, copy: int) -> None:
+def relay(pipe: int, copy: int) -> None:
     """Bytes leave the pipe only as they are passed on, so a relay that is killed loses none."""
     libc = ctypes.CDLL(None, use_errno=True)
     goes_to_pipe = stat.S_ISFIFO(os.fstat(2).st_mode)
@@ -93,7 +93,7 @@ def main(pipe: int, copy: int) -> None:
     linux.leave_family()
     fcntl.lockf(copy, fcntl.LOCK_EX)
     linux.resume_on_activity(pipe)
-    _relay(pipe, copy)
+    relay(pipe, copy)
 
 
 if __name__ == "__main__":

@@ -35,10 +35,10 @@ class Slot:
 
     __slots__ = ("_counted_at", "_free", "_memory", "_pid", "current", "frame", "words")
 
-    def __init__(self, memory: memoryview, free: list[memoryview] | None = None) -> None:
+    def __init__(self, memory: memoryview, free: list[memoryview] | None = None, is_shared: bool = False) -> None:
         self._memory, self._free, self._pid = memory, free, os.getpid()
         self.words = memory[: layout.SLOT_WORDS_SIZE].cast("Q")
-        self.frame = memory[layout.SLOT_WORDS_SIZE :]
+        self.frame = memoryview(bytearray(layout.ACTIVITY_SIZE)) if is_shared else memory[layout.SLOT_WORDS_SIZE :]
         self.current = IDLE
         self._counted_at = [0] * (layout.BATCHES + 1)  # when each kind of call last finished
         self.words[layout.THREAD] = threads.own_native_id()
@@ -81,16 +81,12 @@ class Slot:
             self._free.append(self._memory)
 
 
-def _unseen_slot() -> Slot:
-    return Slot(memoryview(bytearray(layout.SLOT_SIZE)))
-
-
 class _ThreadSlot(threading.local):
-    def __init__(self, first: list[Slot], free: list[memoryview]) -> None:
+    def __init__(self, first: list[Slot], free: list[memoryview], shared: memoryview) -> None:
         try:
             self.slot = first.pop() if first else Slot(free.pop(), free)
         except IndexError:  # more threads than slots
-            self.slot = _unseen_slot()
+            self.slot = Slot(shared, is_shared=True)
 
 
 class Recorder:
@@ -108,9 +104,9 @@ class Recorder:
         self.header = view[: layout.HEADER_SIZE].cast("Q")
         self.header[layout.STEPPED_AT] = monotonic_ns()
         starts = range(layout.HEADER_SIZE, layout.NOTES.offset, layout.SLOT_SIZE)
-        first, *others = (view[start : start + layout.SLOT_SIZE] for start in starts)
-        self.thread = _ThreadSlot([Slot(first)], others)
-        gate.attach(self.thread.slot, lambda: self.header[layout.STEPS])
+        first, *others, shared = (view[start : start + layout.SLOT_SIZE] for start in starts)
+        self.thread = _ThreadSlot([Slot(first)], others, shared)
+        gate.attach(self.thread.slot)
         self.facts = Facts()
         self._members: dict[str, str] = {}
         stopwatch.attach(partial(self._write_bytes, layout.STEP_TIMES), lambda: self.facts.service_threads)
@@ -121,7 +117,13 @@ class Recorder:
 
     def hide_this_thread(self) -> None:
         """Its calls are hvdsafe's own, and no progress of the program's."""
-        self.thread.slot = _unseen_slot()
+        self.thread.slot = Slot(memoryview(bytearray(layout.SLOT_SIZE)))
+
+    def note_pause(self, seconds: float) -> None:
+        """The framework may now sleep for this long, which is no hang. The next finished call ends the pause."""
+        header, now = self.header, monotonic_ns()
+        left = header[layout.PAUSED_AT] + header[layout.PAUSE] - now
+        header[layout.PAUSE], header[layout.PAUSED_AT] = max(int(seconds * 1e9), left), now
 
     def write_notes(self, given: dict[str, Any]) -> None:
         # marshal is several times faster than JSON, and both ends are the same Python.

@@ -28,8 +28,14 @@ def advice(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int,
     general = (verdict.advice or TRAITS[verdict.cause].advice).format(host=name_hosts(blamed) or "its host")
     if verdict.cause is Cause.STUCK and any(state.limit.is_learned for state in blamed):
         general = "read its stack below; if this pause is normal, a hvdsafe.section(name) around it has its own limit"
-    particular = (_on_the_gpu, _on_memory, _on_a_blocker, _on_an_error, _on_a_crash)
+    particular = (_on_our_fault, _on_the_gpu, _on_memory, _on_a_blocker, _on_an_error, _on_a_crash)
     return next(filter(None, (advise(verdict, blamed, evidence) for advise in particular)), general)
+
+
+def _on_our_fault(_: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence]) -> str:
+    if any(evidence.get(state.rank, NO_EVIDENCE).own_thread for state in blamed):
+        return "hvdsafe caused this hang; send this report to its maintainers, and restart with HVDSAFE_ENABLED=false"
+    return ""
 
 
 def _on_a_blocker(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence]) -> str:

@@ -18,7 +18,7 @@ from hvdsafe.util import codec
 
 Report = Dict[str, Any]
 
-_IN_STACKS = ("python", "native", "traceback")
+_IN_STACKS = ("python", "native", "traceback", "own_thread")
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def group_stacks(evidence: Mapping[int, Evidence], first: set[int]) -> list[Stac
     """The ranks in `first` lead, and never share a group with others. Smaller groups come before larger ones."""
     alike: dict[object, list[int]] = {}
     for rank, found in sorted(evidence.items()):
-        key = (rank in first, tuple(map(_without_our_frames, found.python)), found.traceback)
+        key = (rank in first, tuple(map(_without_our_frames, found.python)), found.traceback, found.own_thread)
         alike.setdefault(key, []).append(rank)
     ordered = sorted(alike.values(), key=lambda ranks: (ranks[0] not in first, len(ranks), ranks[0]))
     groups = [_group(ranks, evidence) for ranks in ordered]
@@ -115,4 +115,5 @@ def _group(ranks: list[int], evidence: Mapping[int, Evidence]) -> StackGroup:
         if evidence[rank].native:
             alike.setdefault(evidence[rank].native, []).append(rank)
     native = tuple(NativeGroup(tuple(same), threads) for threads, same in alike.items())
-    return StackGroup(tuple(ranks), evidence[ranks[0]].python, evidence[ranks[0]].traceback, native)
+    first = evidence[ranks[0]]
+    return StackGroup(tuple(ranks), (*filter(None, [first.own_thread]), *first.python), first.traceback, native)

@@ -22,7 +22,10 @@ _LONGEST_KERNEL = 200
 
 def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     found = evidence.get(state.rank, NO_EVIDENCE)
-    if found.traceback:
+    if found.own_thread is not None:
+        ours = [frame for frame in found.own_thread.frames if stacks.is_ours(frame.file)]
+        parts = ["in hvdsafe's own thread, which holds the GIL", _line(ours[-1] if ours else None)]
+    elif found.traceback:
         parts = [_line(_telling_frame(found.traceback)), _kernels(found)]
     else:
         child, blocker = hung_child(found), main_blocker(state, found)

@@ -9,7 +9,15 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from hvdsafe.diagnosis import stacks
-from hvdsafe.model.evidence import NATIVE_THREAD_NAME, Child, NativeFrame, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.evidence import (
+    NATIVE_THREAD_NAME,
+    OWN_THREAD_NAME,
+    Child,
+    NativeFrame,
+    NativeThread,
+    PythonFrame,
+    PythonThread,
+)
 from hvdsafe.report.build import StackGroup
 from hvdsafe.util.text import name_ranks, shorten
 
@@ -54,7 +62,8 @@ def _python_threads(threads: Sequence[PythonThread], detail: Detail) -> Iterator
     idle = [thread for thread in threads if stacks.is_idle_in_python(thread) and detail < Detail.EVERYTHING]
     for thread in threads:
         has_users_code = any(stacks.is_users(frame.file) for frame in thread.frames)
-        is_wanted = thread.main or detail >= (Detail.TELLING if has_users_code else Detail.FULL)
+        is_telling = has_users_code or thread.name == OWN_THREAD_NAME
+        is_wanted = thread.main or detail >= (Detail.TELLING if is_telling else Detail.FULL)
         if is_wanted and thread not in idle:
             yield f"  {_title('Python', thread)}"
             yield from _python_frames(thread.frames, detail)

@@ -9,6 +9,12 @@ import resource
 from hvdsafe.util import debug
 
 _HIGH_NUMBER = 700
+_HIGHEST_NUMBER = 16383  # the kernel's table grows to hold it, and every fork copies that
+
+
+def copy_from(lowest: int, descriptor: int) -> int:
+    """Returns a copy with the first free number from `lowest` on."""
+    return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
 
 
 class OwnedDescriptors:
@@ -18,9 +24,19 @@ class OwnedDescriptors:
     def duplicate(self, descriptor: int) -> int:
         """The copy has a high number, which the program is unlikely to get for a file of its own if it closes ours."""
         lowest = min(_HIGH_NUMBER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
-        copy = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, lowest)
+        copy = copy_from(lowest, descriptor)
         self._files[copy] = os.fstat(copy)
         return copy
+
+    def move_to_top(self, descriptor: int) -> int:
+        """Gives it the number that the program would get last. That is for one that is written to without a check."""
+        highest = min(_HIGHEST_NUMBER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1)
+        with debug.ignoring(OSError):  # it is taken
+            copy = copy_from(highest, descriptor)
+            self._files[copy] = os.fstat(copy)
+            self.close(descriptor)
+            return copy
+        return descriptor
 
     def adopt(self, descriptor: int) -> int:
         """Takes it over, under another number."""

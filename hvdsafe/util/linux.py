@@ -59,6 +59,13 @@ def die_with_parent(parent: int) -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def pause_after_python(seconds: float) -> None:
+    """Keeps this process alive once Python has closed its files, until a signal comes, as one does after `seconds`."""
+    if ctypes.pythonapi.Py_AtExit(_libc.pause) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(int(min(seconds, 1e9)))
+
+
 def resume_on_activity(pipe: int) -> None:
     """Has the kernel continue this process, should it be stopped, when the pipe is written to or its writers close."""
     fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())

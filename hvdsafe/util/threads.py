@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent import futures
+from types import FrameType
 from typing import Callable, TypeVar
 
 from hvdsafe.util import debug
@@ -15,6 +18,7 @@ from hvdsafe.util import debug
 T = TypeVar("T")
 NAME_PREFIX = "hvdsafe-"
 _CPU_CLOCK_OF_A_THREAD = 6
+_NO_ARGUMENTS = {True: ()}
 
 
 def start(name: str, work: Callable[[], T]) -> futures.Future[T]:
@@ -65,6 +69,37 @@ def is_foreign(thread: threading.Thread) -> bool:
     return type(thread).__name__ == "_DummyThread"
 
 
+def _call_without_collecting(read: Iterator[T]) -> list[T]:
+    """Exhausts `read`, which must run only C code, in one call into C and with the garbage collector off.
+
+    Up to Python 3.11, `sys._current_frames` allocates while it holds the lock on the list of threads. A collection at
+    that moment can free a `threading.local`, which needs the same lock. No other thread runs during the one call, so
+    none sees the collector off, and none ends.
+    """
+    was_on = filter(None, itertools.starmap(gc.isenabled, [()]))
+    for_off, for_on = itertools.tee(map(_NO_ARGUMENTS.__getitem__, was_on))
+    turn_off, turn_on = itertools.starmap(gc.disable, for_off), itertools.starmap(gc.enable, for_on)
+    try:
+        return list(itertools.chain(filter(None, turn_off), read, filter(None, turn_on)))
+    finally:
+        list(turn_on)  # after an error
+
+
+def _current_frames() -> Iterator[dict[int, FrameType]]:
+    return itertools.starmap(sys._current_frames, [()])
+
+
+def innermost_frames() -> dict[int, FrameType]:
+    """Returns `sys._current_frames()`, which must never be called directly."""
+    return _call_without_collecting(_current_frames())[0]
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def native_ids() -> dict[int, int]:
     """The kernel's id of each thread that is in Python code, by its `ident`."""
     if sys.version_info >= (3, 8):
@@ -72,13 +107,12 @@ def native_ids() -> dict[int, int]:
         started = [thread for thread in threading.enumerate() if not is_foreign(thread)]
         known = {thread.ident: thread.native_id for thread in started if thread.ident and thread.native_id}
         # After a fork, as under `hvdsafe run`, Python may still give the id that the main thread had in the parent.
-        if sys._current_frames().keys() <= known.keys() and all(map(is_alive, known.values())):
+        if innermost_frames().keys() <= known.keys() and all(map(is_alive, known.values())):
             return known
-    # Asking for the clock of an ended thread can crash, so listing and asking are one call into C, during which no
-    # thread can end.
-    idents, again = itertools.tee(itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()])))
-    clocks = dict(zip(idents, map(time.pthread_getcpuclockid, again)))
-    return {ident: _id_of_clock(clock) for ident, clock in clocks.items()}
+    # Asking for the clock of an ended thread can crash, so listing and asking are one call.
+    idents, again = itertools.tee(itertools.chain.from_iterable(_current_frames()))
+    clocks = _call_without_collecting(zip(idents, map(time.pthread_getcpuclockid, again)))
+    return {ident: _id_of_clock(clock) for ident, clock in clocks}
 
 
 def _id_of_clock(clock: int) -> int:

@@ -14,7 +14,7 @@ from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import threads, values
 from hvdsafe.util.text import name_ranks, ranks_do, say
-from hvdsafe.votes import channel, voting
+from hvdsafe.votes import channel, leftovers, voting
 from hvdsafe.votes.channel import Channel, Lane
 from hvdsafe.votes.stop_request import stop_request
 from hvdsafe.votes.voting import ERROR, LEFT, OUT_OF_DATA, STOP, Agreement
@@ -22,7 +22,7 @@ from hvdsafe.votes.voting import ERROR, LEFT, OUT_OF_DATA, STOP, Agreement
 T = TypeVar("T")
 _END: Any = object()
 _NEXT = Activity(Doing.INPUT, "next() of its batches")
-_VOTE = "iterate's vote"
+NEXT_BATCH_VOTE = "iterate's vote"
 _has_mentioned_unused_data = False
 
 
@@ -91,6 +91,10 @@ class Iteration(Generic[T]):
         self._lane: Lane | None = None
         self._stepwise: Generator[T, None, None] | None = None
 
+    def __del__(self, forget: Callable[[], None] = leftovers.forget_abandoned) -> None:
+        vars(self).pop("_batches", None)
+        forget()
+
     @property
     def epoch(self) -> Epoch | None:
         """The last finished pass; None before the first."""
@@ -135,8 +139,8 @@ class Iteration(Generic[T]):
         self._wants_stop = False
         used, voted_after, voted_at = 0, 0, time.monotonic()
         while True:
-            batch = source.fetch()
-            self.is_filler = batch is _END
+            batch = _END if stop_request.read() or self._wants_stop else source.fetch()
+            self.is_filler = source.is_over
             flags = ERROR if source.error else OUT_OF_DATA if self.is_filler else 0
             flags |= STOP if stop_request.read() or self._wants_stop else 0
             if (
@@ -145,11 +149,12 @@ class Iteration(Generic[T]):
                 or used - voted_after >= period.steps
                 or time.monotonic() - voted_at >= period.seconds
             ):
-                tally = voting.cast(current, lane, _VOTE, flags, self._timeout)
+                tally = voting.cast(current, lane, NEXT_BATCH_VOTE, flags, self._timeout)
                 agreed = voting.agreement(tally, lane.members)
                 goes_on_with_fillers = self.until == "longest" and agreed.any_data
                 is_over = bool(agreed.errors or agreed.stops or (agreed.out_of_data and not goes_on_with_fillers))
                 if is_over:
+                    source.put_back(batch)
                     self._sum_up(current, lane, agreed, used)
                     _raise_errors(source, agreed)
                 *_, has_left_the_loop = tally
@@ -174,7 +179,7 @@ class Iteration(Generic[T]):
             while earlier is not None and not threads.finishes(earlier, 1.0):
                 pass
             flags = STOP | LEFT | (OUT_OF_DATA if was_filler else 0)
-            tally = voting.cast(current, lane, _VOTE, flags, self._timeout, in_turn=False)
+            tally = voting.cast(current, lane, NEXT_BATCH_VOTE, flags, self._timeout, in_turn=False)
             self._sum_up(current, lane, voting.agreement(tally, lane.members), used)
 
         was_filler = self.is_filler
@@ -183,7 +188,7 @@ class Iteration(Generic[T]):
 
     def _sum_up(self, current: Channel, lane: Lane, agreed: Agreement, used: int) -> None:
         global _has_mentioned_unused_data
-        counts = voting.gather(lane, _VOTE, used)
+        counts = voting.gather(lane, NEXT_BATCH_VOTE, used)
         self._epoch = Epoch(dict(zip(lane.members, counts)), agreed.out_of_data, agreed.stops)
         leaves_data = agreed.out_of_data and agreed.any_data and not agreed.stops and not agreed.errors
         if leaves_data and current.world.rank == lane.members[0] and not _has_mentioned_unused_data:
@@ -201,25 +206,32 @@ class _Source:
     def __init__(self, batches: Iterable[Any], is_end_of_data: Callable[[Exception], bool]) -> None:
         self._batches, self._is_end_of_data = batches, is_end_of_data
         self._iterator: Iterator[Any] | None = None
-        self._is_over = False
+        self.is_over = False
         self.error: list[Exception] = []
 
     def fetch(self) -> Any:
-        if self._is_over:
+        if self.is_over:
             return _END
         slot = recorder.thread.slot
         outer = slot.enter(_NEXT)
         try:
             if self._iterator is None:
                 self._iterator = iter(self._batches)
+                for batch in leftovers.take(self._iterator):
+                    return batch
             return next(self._iterator)
         except Exception as error:  # noqa: BLE001 - raised again once the other ranks know
-            self._is_over = True
+            self.is_over = True
             if not isinstance(error, StopIteration) and not self._is_end_of_data(error):
                 self.error.append(error)
             return _END
         finally:
             slot.finish(outer)
+
+    def put_back(self, batch: Any) -> None:
+        """Only an iterator is known to go on where it was. Any other iterable starts again in the next loop."""
+        if batch is not _END and self._iterator is self._batches:
+            leftovers.keep(self._batches, batch)
 
 
 def _raise_errors(source: _Source, agreed: Agreement) -> None:

@@ -1,10 +1,12 @@
 import json
 import signal
+from importlib.util import find_spec
 
 import pytest
 
 from hvdsafe.drill.launch import Launch
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, killed_by, ranks, victim, wait_for_log
+from tests.jobs.random_faults import assert_checkpoints_are_whole_steps
 
 pytestmark = pytest.mark.slow
 RUN = ("-m", "hvdsafe", "run")
@@ -43,20 +45,53 @@ def test_a_rank_that_has_not_trained_saves_nothing(jobs):
     assert files(jobs, "saved") == []
 
 
-@pytest.mark.parametrize(
-    ("takes_argument", "hangs_before", "result"), [("no", 1, "skipped"), ("yes", 1, "half_step"), ("yes", 0, "saved")]
-)
-def test_half_an_update_is_skipped_or_the_function_is_told(jobs, takes_argument, hangs_before, result):
-    outcome = jobs.run("unattended.updates_as_gradients_come", takes_argument, hangs_before)
+@pytest.mark.parametrize("style", ["Mpi", "Tape", "Function", "Keras"])
+def test_after_a_fault_at_any_point_the_checkpoint_is_a_whole_step(jobs, style):
+    assert_checkpoints_are_whole_steps(jobs, style)
+
+
+@pytest.mark.portable
+@pytest.mark.skipif(not find_spec("torch"), reason="this environment has no PyTorch")
+def test_after_a_fault_at_any_point_of_horovod_s_torch_optimizer_the_checkpoint_is_a_whole_step(jobs):
+    assert_checkpoints_are_whole_steps(jobs, "HorovodTorch")
+
+
+@pytest.mark.parametrize(("takes_argument", "result"), [("no", "skipped"), ("yes", "half_step")])
+def test_the_first_allreduce_after_a_step_shows_nothing(jobs, takes_argument, result):
+    outcome = jobs.run("unattended.updates_as_gradients_come", takes_argument)
     assert assert_ended(outcome, "stuck", [1])["rescue"]["outcome"] == result, outcome.log
-    assert files(jobs, "saved") == [] and ("whole step: False" in outcome.log) == (result == "half_step")
+    assert files(jobs, "saved") == (["saved-whole-False"] if result == "half_step" else [])
 
 
-@pytest.mark.parametrize(("how", "result"), [("nan", "failed"), ("broadcast", "half_step")])
+def test_a_wait_in_mpi4py_shows_nothing(jobs):
+    outcome = jobs.run("unattended.updates_layers_in_mpi4py")
+    assert assert_ended(outcome, "stuck", [1])["rescue"]["outcome"] == "skipped", outcome.log
+    assert files(jobs, "saved") == []
+
+
+def test_a_compiled_step_that_updates_before_it_averages_is_not_whole(jobs):
+    outcome = jobs.run("unattended.averages_after_a_local_step")
+    assert "changes variables before" in assert_ended(outcome, "stuck", [1])["rescue"]["text"], outcome.log
+    assert files(jobs, "saved") == []
+
+
+@pytest.mark.parametrize(("how", "result"), [("inf", "failed"), ("broadcast", "half_step")])
 def test_weights_that_are_ruined_or_not_yet_the_roots_do_not_become_the_latest_checkpoint(jobs, how, result):
     outcome = jobs.run("unattended.spoils_the_checkpoint", how, timeout=20)
     assert assert_ended(outcome, "requested", [0])["rescue"]["outcome"] == result, outcome.log
     assert (jobs.folder / "saved/checkpoint").read_text().startswith('model_checkpoint_path: "good-1"')
+
+
+def test_a_function_that_writes_nothing_has_not_saved(jobs):
+    outcome = jobs.run("unattended.is_rescued", "hang", "idles", "returns an old path", ranks=4)
+    rescue = assert_ended(outcome, "stuck", [0])["rescue"]
+    assert [tried["outcome"] for tried in rescue["attempts"]] == ["unconfirmed", "unconfirmed", "saved"], outcome.log
+
+
+def test_a_function_that_needs_other_ranks_fails_at_once(jobs):
+    outcome = jobs.run("unattended.saves_with_a_collective", ranks=3)
+    first, second = (tried["detail"] for tried in assert_ended(outcome, "stuck", [0])["rescue"]["attempts"])
+    assert 'called barrier "saved" from save in unattended.py' in first and "called Barrier from save" in second
 
 
 def resuming(jobs, style, fault):
@@ -66,6 +101,7 @@ def resuming(jobs, style, fault):
 def test_keras_resumes_from_its_ready_saver_and_ends_with_an_unbroken_runs_weights(jobs):
     outcome = resuming(jobs, "keras", ["hang", 1, 7, "input"])
     assert assert_ended(outcome, "input_stall", [1])["rescue"]["outcome"] == "saved", outcome.log
+    assert "saved epoch 1, step 7 to" in outcome.log
     assert resuming(jobs, "keras", None).status == 0
     assert (jobs.folder / "steps").read_text().split() == [str(step) for step in range(1, 31)]
     next(jobs.folder.glob("saved*")).rename(jobs.folder / "put-away")

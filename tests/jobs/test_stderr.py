@@ -1,9 +1,12 @@
 """stderr behaves as it does without hvdsafe, whatever happens to hvdsafe's processes."""
 
+import contextlib
 import re
 
+import psutil
 import pytest
 
+from hvdsafe.util.linux import HELPER_NAME
 from tests.jobs.harness import LIMIT, assert_ended, assert_survived, monitors, relays, wait_for_log, wait_until
 
 
@@ -55,6 +58,24 @@ def test_a_rank_that_holds_the_gil_can_write_and_mpirun_exits(jobs, helpers, act
         outcome = job.finish(LIMIT)
     assert (outcome.status, outcome.survivors) == (0, []), outcome.log[-2000:]
     assert len(re.findall("an Error in a line", outcome.log)) == 100_000 and "the end" in outcome.log
+
+
+def started_relays(job):
+    with contextlib.suppress(psutil.NoSuchProcess):  # the one that only starts it
+        return [found for found in relays(job) if found.name() == HELPER_NAME]
+
+
+def test_the_relay_is_replaced_however_often_it_is_killed(jobs):
+    with jobs.start("stderr.floods_while_it_holds_the_gil", ranks=1, timeout="1h") as job:
+        wait_for_log(job, "ready")
+        for _ in range(7):
+            wait_until(lambda: started_relays(job), lambda: "a new relay")
+            (relay,) = started_relays(job)
+            relay.kill()
+            wait_until(lambda: relay not in relays(job), lambda: "its end")  # noqa: B023 - it is called at once
+        jobs.touch("go")
+        outcome = job.finish(LIMIT)
+    assert outcome.status == 0 and "the end" in outcome.log, outcome.log[-2000:]
 
 
 def test_a_rank_that_has_lost_its_relay_and_its_monitor_for_good_can_write(jobs):

@@ -10,6 +10,7 @@ import hvdsafe
 from hvdsafe.drill.faults import FAULTS
 from hvdsafe.drill.launch import beside_python
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, killed_by, victim, without_ptrace
+from tests.jobs.random_faults import assert_checkpoints_are_whole_steps
 from tests.stacks.versions import HOROVOD, TENSORFLOW, TORCH
 from tests.standins import build
 
@@ -132,6 +133,10 @@ def test_doctor_and_version(jobs):
     assert "Python {}.{}".format(*sys.version_info) in findings["versions"]["finding"]
     assert "tf.function, Session.run, Keras in graph mode" in findings["covered"]["finding"]
     assert ("keras" in findings) == (TENSORFLOW >= (2, 16))
+
+
+def test_after_a_fault_at_any_point_of_a_session_s_step_the_checkpoint_is_a_whole_step(jobs):
+    assert_checkpoints_are_whole_steps(jobs, "Session")
 
 
 @pytest.mark.skipif(TENSORFLOW < (2, 0), reason="the ready savers need eager mode")

@@ -121,3 +121,9 @@ def test_votes_do_not_keep_the_store_of_a_destroyed_group(run, jobs):
     outcome = run("votes_and_starts_again", port, bare=True, launcher=["sh", "-c", SRUN, "srun"], timeout=20)
     assert_finished(outcome, jobs)
     assert outcome.log.count("fresh store: True") == 4, outcome.log
+
+
+@pytest.mark.portable
+def test_no_secret_passes_through_the_store(run, jobs):
+    outcome = run("meets_through_a_file", notify_command="true HOOKSECRET", timeout=20)
+    assert (outcome.status, outcome.survivors) == (0, []), outcome.log

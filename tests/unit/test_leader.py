@@ -411,6 +411,6 @@ def test_ranks_that_never_answer_a_rescue_delay_the_end_by_three_tries():
 
     simulation = Simulation(situation)
     simulation.silent.add(Save)
-    assert 900 < simulation.run(2000).now < 920 and simulation.orders(End)
+    assert 900 < simulation.run(2000).now < 940 and simulation.orders(End)
     assert [order.rank for order in simulation.orders(Save)] == [1, 2, 3]
     assert simulation.reports[0]["rescue"]["outcome"] == "failed"

@@ -406,6 +406,16 @@ def is_rescued(name):
     trainer.train()
 
 
+def meets_through_a_file():
+    from hvdsafe.rank.session import session
+
+    Trainer(init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2).train()
+    stored = Path("store").read_bytes()
+    assert b"hvdsafe" in stored and b"HOOKSECRET" not in stored
+    assert session._protection._listen.private_key.encode() not in stored
+    dist.barrier()
+
+
 def hangs_on_the_gpu():
     import ctypes
 

@@ -84,6 +84,61 @@ def a_compiled_train_step_has_the_weight_only_under_longest():
     np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
 
 
+class PartlyOwnLoss(keras.Sequential):
+    def train_step(self, batch):
+        with tf.GradientTape() as tape:
+            outputs = self(batch[0])
+            loss = self.compute_loss(*batch, outputs) / 2 + keras.losses.MeanSquaredError()(batch[1], outputs) / 2
+        self.optimizer.minimize(loss, self.trainable_variables, tape=tape)
+        return self.get_metrics_result()
+
+
+def a_loss_from_anywhere_has_the_weight():
+    expected, model = new_model(), new_model(kind=PartlyOwnLoss)
+    for one in (expected, model):
+        hvdsafe.keras.fit(one, first_batches(4, 1), until="longest")
+    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+
+
+class Largest(keras.metrics.Metric):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.value = self.add_weight("value", initializer="zeros")
+
+    def update_state(self, labels, outputs, sample_weight=None):
+        self.value.assign(tf.maximum(self.value, tf.reduce_max(labels)))
+
+    def result(self):
+        return self.value
+
+
+class MergedLargest(Largest):
+    def merge_state(self, others):
+        for other in others:
+            self.value.assign(tf.maximum(self.value, other.value))
+
+
+class Total(Largest):
+    def update_state(self, labels, outputs, sample_weight=None):
+        self.value.assign(self.value + tf.reduce_sum(labels))
+
+    def reset_state(self):
+        self.value.assign(0.5)
+
+
+def a_metric_is_merged_in_its_own_way_or_added_up_or_refused():
+    def figure(metric):
+        model = new_model()
+        model.compile(model.optimizer, "mse", metrics=[metric])
+        return hvdsafe.keras.evaluate(model, X, Y * (2 + hvd.rank()), batch_size=2)[metric.name]
+
+    total = Total()
+    total.reset_state()
+    assert (figure(MergedLargest()), figure(total)) == (3, 20.5)
+    with pytest.raises(hvdsafe.UsageError, match="merge_state"):
+        figure(Largest())
+
+
 def a_list_of_arrays_can_be_the_inputs():
     inputs = [layers.Input([2]), layers.Input([2])]
     model = keras.Model(inputs, layers.Dense(1)(layers.Add()(inputs)))
@@ -112,6 +167,8 @@ an_epoch_without_data_has_no_loss_and_ends_training()
 endless_data_is_refused_for_validation_and_can_be_stopped_in_training()
 a_filler_advances_counters_and_leaves_batch_statistics_alone()
 a_compiled_train_step_has_the_weight_only_under_longest()
+a_loss_from_anywhere_has_the_weight()
+a_metric_is_merged_in_its_own_way_or_added_up_or_refused()
 a_list_of_arrays_can_be_the_inputs()
 pre_emption_keeps_the_backup_and_the_best_checkpoint()
 print("all edges hold", flush=True)

@@ -58,6 +58,8 @@ def is_rescued(how, *troubles):
         trouble = troubles[rank - 1] if rank <= len(troubles) else ""
         if trouble == "raises":
             raise OSError("the disk is full")
+        if trouble in ("idles", "returns an old path"):
+            return None if trouble == "idles" else os.__file__
         time.sleep(3600 if trouble == "hangs" else 1.5)  # longer than Open MPI leaves the peers of a dead rank
         common.touch(f"saved-by-{rank}")
         return f"saved-by-{rank}"
@@ -78,21 +80,66 @@ def fails_before_the_first_step():
     train()
 
 
-def updates_as_gradients_come(takes_argument, hangs_before):
+def saves_with_a_collective():
+    from mpi4py import MPI
+
+    def save():
+        if rank == 1:
+            hvdsafe.barrier("saved")
+        MPI.COMM_WORLD.Barrier()
+
+    hvdsafe.rescue(save)
+    common.get_going()
+    if rank == 0:
+        block_for_ever()
+    train()
+
+
+def updates_layers_in_mpi4py():
+    from mpi4py import MPI
+
+    hvdsafe.rescue(lambda: common.touch("saved"))
+    common.get_going()
+    MPI.COMM_WORLD.allreduce(1)
+    if rank == 1:
+        block_for_ever()
+    MPI.COMM_WORLD.allreduce(1)
+
+
+def updates_as_gradients_come(takes_argument):
     import horovod.tensorflow as hvd
     import tensorflow as tf
 
     def note(rescue):
-        tell("whole step:", rescue.is_whole_step)
+        common.touch(f"saved-whole-{rescue.is_whole_step}")
 
     hvdsafe.init()
     hvdsafe.rescue(note if takes_argument == "yes" else lambda: common.touch("saved"))
-    weights = [tf.Variable([1.0, 2.0]), tf.Variable([1.0])]
+    weight = tf.Variable([1.0, 2.0])
     for step in range(5):
-        for index, weight in enumerate(weights):
-            if (rank, step, index) == (1, 3, int(hangs_before)):
-                block_for_ever()
-            weight.assign_sub(hvd.allreduce(weight * 0.1))
+        weight.assign_sub(weight * 0.1 * rank)
+        if (rank, step) == (1, 3):
+            block_for_ever()
+        weight.assign(hvd.allreduce(weight))
+        hvdsafe.step()
+
+
+def averages_after_a_local_step():
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    @tf.function
+    def train_step():
+        weight.assign_add(1.0 + rank)
+        weight.assign(hvd.allreduce(weight))
+
+    hvdsafe.init()
+    hvdsafe.rescue(lambda: common.touch("saved"))
+    weight = tf.Variable(0.0)
+    for step in range(5):
+        if (rank, step) == (1, 3):
+            block_for_ever()
+        train_step()
 
 
 def spoils_the_checkpoint(how):
@@ -106,7 +153,7 @@ def spoils_the_checkpoint(how):
     if rank == 0:
         checkpoint.save("saved/good")
     for _ in range(3):
-        weight.assign(hvd.allreduce(weight * float("nan" if how == "nan" else 1)))
+        weight.assign(hvd.allreduce(weight * float("inf" if how == "inf" else 1)))
     if rank == 0:
         hvdsafe.abort(how)
     hvd.broadcast_variables([weight], 0) if how == "broadcast" else hvdsafe.barrier()

@@ -33,7 +33,8 @@ def stacks_of(pid: int) -> list[TracedThread]:
             for at in thread.native_frames
             if not at.symbol.endswith("(inlined)") or "::" in at.symbol
         ]
-        traced.append(TracedThread(thread.tid, thread.name or str(thread.tid), tuple(python), tuple(native)))
+        name = thread.name or str(thread.tid)
+        traced.append(TracedThread(thread.tid, name, tuple(python), tuple(native), bool(thread.holds_the_gil)))
     return traced
 
 

@@ -14,15 +14,16 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from hvdsafe.link.control import Control
-from hvdsafe.model.evidence import Evidence, NativeThread, PythonFrame, PythonThread, TracedThread
+from hvdsafe.model.evidence import OWN_THREAD_NAME, Evidence, NativeThread, PythonFrame, PythonThread, TracedThread
 from hvdsafe.model.facts import Facts
-from hvdsafe.model.messages import AskStacks, Stacks
+from hvdsafe.model.messages import AskStacks, Ping, Stacks
 from hvdsafe.model.state import Held
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.record.layout import DUMP_ALL_SIGNAL, DUMP_ONE_SIGNAL
 from hvdsafe.util import codec, debug, spawn
 
 NATIVE_LIMIT = 8.0
+_GIL_WAIT = 0.5
 _MAX_THREADS = 32
 _MAX_FRAMES = 80
 _DUMP_THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x([0-9a-f]+))?.*\(most recent call first\)")
@@ -107,11 +108,16 @@ class StackTaker:
             traced = self.trace()
         except ChildProcessError as error:
             return Evidence(missing=(f"native stacks: {error}",))
-        users = [thread for thread in traced if thread.id not in facts.own_threads and not _is_ours(thread.python)]
-        pid = self._process.pid
+        ours = [thread for thread in traced if thread.id in facts.own_threads or _is_ours(thread.python)]
+        users, pid = [thread for thread in traced if thread not in ours], self._process.pid
+        # Ours may hold the GIL for a moment in any rank, so it is to blame only if it then fails to answer.
+        holders = [thread for thread in ours if thread.holds_the_gil]
+        if holders and (not self._can_run() or self._control.ask_within(_GIL_WAIT, Ping(), Ping)):
+            holders = []
         return Evidence(
             python=merge(PythonThread(thread.name, thread.id == pid, 1, thread.python) for thread in users),
-            native=merge(NativeThread(thread.name, thread.id == pid, 1, thread.native) for thread in users),
+            native=merge(NativeThread(thread.name, thread.id == pid, 1, thread.native) for thread in users + holders),
+            own_thread=PythonThread(OWN_THREAD_NAME, False, 1, holders[0].python) if holders else None,
         )
 
     def trace(self) -> tuple[TracedThread, ...]:

@@ -1,4 +1,4 @@
-"""From a confirmed verdict to the end of the job: evidence, a last check, the report, callbacks, and the order to end.
+"""From a confirmed verdict to the end of the job: evidence, a last check, the report, last work, and the order to end.
 
 Only the last check can spare the job. An error in any other step costs that step, and the job ends all the same.
 """
@@ -19,7 +19,7 @@ from hvdsafe.model.messages import End, Release, WrapUp
 from hvdsafe.model.state import NEVER, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.monitor.assignment import Assignment
-from hvdsafe.monitor.lead import rescue
+from hvdsafe.monitor.lead import finishing, rescue
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
 from hvdsafe.monitor.lead.outlet import Outlet
@@ -76,6 +76,9 @@ class Abort:
             yield from self._attempt(Stage.WRAPPING_UP, self._rescue())
         if self._ends:
             yield from self._attempt(Stage.WRAPPING_UP, self._wrap_up())
+        if self._ends and self._confirmed.final:
+            work = finishing.await_work(self._refined.culprits, self._inquiry, self._outlet, self._pacer)
+            yield from self._attempt(Stage.WRAPPING_UP, work)
         if dumps_last:
             yield from self._attempt(Stage.WRAPPING_UP, self._add_kernels_to_report())
         if self._errors:

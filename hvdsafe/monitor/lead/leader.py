@@ -23,6 +23,7 @@ from hvdsafe.model.messages import End, Examine, Release
 from hvdsafe.model.state import NEVER, Phase, Process
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
+from hvdsafe.monitor.lead import finishing
 from hvdsafe.monitor.lead.abort import Abort
 from hvdsafe.monitor.lead.adviser import Adviser
 from hvdsafe.monitor.lead.announcer import Announcer
@@ -30,7 +31,7 @@ from hvdsafe.monitor.lead.inquiry import Inquiry
 from hvdsafe.monitor.lead.outlet import Outlet
 from hvdsafe.monitor.lead.stages import Pacer, Stage, Steps, Wait
 from hvdsafe.util import debug
-from hvdsafe.util.text import pack_ranks
+from hvdsafe.util.text import name_ranks, pack_ranks
 
 _CONNECTING = 5.0
 _MEASURING = 0.5
@@ -163,6 +164,9 @@ class Leader:
             verdict, job = yield from self._second_look(verdict, job)
         self._reported = (verdict.cause, verdict.culprits)
         if verdict.cause is Cause.INTERRUPTED:
+            if job.present and self._assignment().options.action == "abort":
+                left = name_ranks(state.rank for state in job.present)
+                yield from self._pacer.result_of(self._outlet.say(f"ending {left}: {verdict.why}."))
             self._end_without_report(verdict.status, is_abort=False)
             return
         abort = Abort(
@@ -224,6 +228,7 @@ class Leader:
         order = yield from self._pacer.result_of(self._outlet.wrap_up_for_report())
         if order is not None:
             yield from self._inquiry.wrap_up(order)
+            yield from finishing.await_work(order.culprits, self._inquiry, self._outlet, self._pacer)
         self._end_without_report(None, is_abort=True, culprits=order.culprits if order else ())
 
     def _was_reported_by_another(self) -> Steps[bool]:

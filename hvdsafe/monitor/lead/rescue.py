@@ -17,7 +17,7 @@ from hvdsafe.util import codec
 from hvdsafe.util.text import duration
 
 _MOST_ATTEMPTS = 3
-_TRAVEL = 4.0
+_TRAVEL = 8.0  # with the rank's checks before and after its save
 _NOBODY = "nothing was saved: no healthy rank has a rescue function and is past its first step"
 
 
@@ -58,12 +58,13 @@ def run(verdict: Verdict, report: str | None, inquiry: Inquiry) -> Steps[dict[st
         if tried[-1][1].outcome in (RescueOutcome.SAVED, RescueOutcome.HALF_STEP):
             break
     if not tried:
-        return {"outcome": "nobody", "rank": None, "step": None, "text": _NOBODY, "attempts": []}
+        return {"outcome": "nobody", "rank": None, "step": None, "position": "", "text": _NOBODY, "attempts": []}
     state, last = tried[-1]
     return {
         "outcome": last.outcome.value,
         "rank": state.rank,
         "step": last.step,
+        "position": last.position,
         "text": "; before that, ".join(_describe(*attempt) for attempt in reversed(tried)),
         "attempts": [{"rank": state.rank, **codec.encode(attempt)} for state, attempt in tried],
     }
@@ -74,7 +75,9 @@ def _describe(state: RankState, attempt: RescueAttempt) -> str:
         return f"rank {state.rank} skipped the save, because {attempt.detail}"
     if attempt.outcome is RescueOutcome.FAILED:
         return f"rank {state.rank} failed to save: {attempt.detail}"
+    if attempt.outcome is RescueOutcome.UNCONFIRMED:
+        return f"the function returned on rank {state.rank}, but was not seen to write a file, and returned no new path"
     notes = f" ({state.pace.notes})" if state.pace.notes else ""
     place = f" to {attempt.path}" if attempt.path else ""
-    saved = f"rank {state.rank} saved step {attempt.step}{notes}{place} in {duration(attempt.seconds)}"
+    saved = f"rank {state.rank} saved {attempt.position or 'its work'}{notes}{place} in {duration(attempt.seconds)}"
     return f"{saved}, but this may not be a whole step, because {attempt.detail}" if attempt.detail else saved

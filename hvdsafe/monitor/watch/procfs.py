@@ -34,6 +34,7 @@ class Task(NamedTuple):
     schedule: bytes  # stays the same for as long as the thread does not run
     lacks_io: bool
     children: tuple[int, ...]
+    waits_for_disk: bool = False
 
 
 class ThreadTime(NamedTuple):
@@ -97,6 +98,7 @@ def read_task(folder: str, with_children: bool) -> Task:
         schedule=schedule,
         children=tuple(map(int, _read_if_there(f"{folder}/children").split())) if not with_children else (),
         lacks_io=not io and not flags & _PF_EXITING,
+        waits_for_disk=state == b"D",
     )
 
 

@@ -18,6 +18,7 @@ from hvdsafe.util.text import duration
 _UNSEEN = Activity(Doing.CALL, "Python code or an unseen collective", layout.COLLECTIVE)
 _RETRIES = 3  # failed collectives in a row that show a retry loop rather than one caught error
 _EVENTS = 64
+_AROUND_A_PAUSE = 1.0  # for the Python code between it and the next call
 _SHARE_SECONDS = 10.0
 _CALLS_OF_A_WARM_LONE_RANK = 20  # alone, Horovod skips its collectives
 
@@ -103,7 +104,7 @@ class RecordTracker:
         self.limit = self._hard_limits(now, reading, sections)
         if options.timeout.auto and self.is_warm and self._active_at() != active_before:
             self._learn(work_before, max(self.pace.step - step_before, 0), quiet=now - active_before)
-        self.limit = self._with_allowance(reading, options)._replace(
+        self.limit = _with_pause(self._with_allowance(reading, options), reading)._replace(
             rescue_seconds=reading.facts.rescue_seconds, is_init_optional=reading.facts.is_init_optional
         )
 
@@ -276,6 +277,14 @@ class RecordTracker:
         times = list(self._step_times)
         gaps = sorted((t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in zip(times, times[1:]) if n1 > n0)
         return round(gaps[len(gaps) // 2], 6) if gaps else 0.0
+
+
+def _with_pause(limit: Limit, reading: Reading) -> Limit:
+    seconds, first = reading.pause + _AROUND_A_PAUSE, reading.slots[0].words
+    if reading.paused_at <= max(reading.stepped_at, first[layout.FINISHED_AT]) or seconds <= limit.allowance:
+        return limit
+    reason = f"TensorFlow may sleep for {duration(reading.pause)} as it frees an iterator"
+    return limit._replace(allowance=seconds, allowance_reason=reason, is_learned=False)
 
 
 def _overdue(name: str, timeout: float) -> str:

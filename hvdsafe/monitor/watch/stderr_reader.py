@@ -14,7 +14,6 @@ from hvdsafe.record import stderr_relay
 from hvdsafe.util import debug, linux, spawn
 
 _MOST_AT_ONCE = 1 << 18  # of a flood, only the latest part is read
-_RELAY_RESTARTS = 5
 
 
 class StderrReader:
@@ -61,11 +60,15 @@ class StderrReader:
         pipe, copy = self._pipe, self._copy
         if pipe is None or copy is None:
             return
-        for _ in range(_RELAY_RESTARTS):
+        while True:
             time.sleep(0.5)  # for a new relay to take its lock
             stderr_relay.await_end_of_relay(copy)
             if linux.pipe_events(pipe) == select.POLLHUP:
                 return
             debug.log("the relay of stderr has gone; starting another")
-            with debug.ignoring(OSError):
+            try:
                 spawn.start_detached(stderr_relay.__name__, pipe, copy, descriptors=[pipe, copy], stderr=None)
+            except OSError as error:  # such as at the limit on processes
+                debug.ignored(error)
+                with debug.ignoring(OSError):
+                    stderr_relay.relay(pipe, copy)

@@ -6,6 +6,7 @@ Each source that may block has a thread of its own and keeps its latest finding.
 from __future__ import annotations
 
 import mmap
+import os
 import signal
 import socket
 from concurrent.futures import Future
@@ -76,6 +77,7 @@ class Watcher:
         self._oom_kills = (clock(), count_oom_kills())
         self._launcher: RankProcess | None = None
         self._is_suspended = False
+        self.process_group = os.getpgid(process.pid)
         launcher_pid = launcher.mpi_launcher_of(process.pid)
         with debug.ignoring(OSError):
             self._launcher = RankProcess(launcher_pid) if launcher_pid else None

@@ -1,0 +1,96 @@
+"""Samples what a rank's threads and descendants do between a job's report and its end."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Callable
+
+import psutil
+
+from hvdsafe.diagnosis.unfinished import Doer, UnfinishedWork
+from hvdsafe.link.control import Control
+from hvdsafe.model.evidence import Evidence
+from hvdsafe.model.messages import AskWaits, PythonWorker, Waits
+from hvdsafe.model.state import Phase
+from hvdsafe.model.workers import Counters, Kind
+from hvdsafe.monitor.descendants import Descendants, name_of
+from hvdsafe.monitor.watch import procfs, tcp
+from hvdsafe.monitor.watch.watcher import Watcher
+from hvdsafe.util import debug, threads
+
+_PATIENCE = 0.3  # for the search for orphans, and for the rank's answer; the last results stand in
+
+
+class LastWork:
+    def __init__(
+        self, watcher: Watcher, control: Control, descendants: Descendants, clock: Callable[[], float], limit: float
+    ) -> None:
+        self._watcher, self._control, self._descendants, self._clock = watcher, control, descendants, clock
+        self._work = UnfinishedWork(clock(), limit)
+        self._lock = threading.Lock()
+        self._counters: dict[int, Counters] | None = None
+        self._traffic: dict[int, tcp.Traffic] | None = None
+        self._processes: set[psutil.Process] = set()
+        self._python: dict[int, PythonWorker] = {}
+        self._looked_at = clock()
+
+    def look(self) -> Evidence:
+        with self._lock:
+            self._watcher.look_soon()
+            totals = [*self._threads(), *self._children()]
+            before, self._counters = self._counters, {doer.id: doer.done for doer in totals}
+            before = self._counters if before is None else before
+            doers = [doer._replace(done=doer.done.since(before.get(doer.id, Counters()))) for doer in totals]
+            with debug.ignoring(OSError):
+                doers = self._with_sockets(doers)
+            self._looked_at = self._clock()
+            return Evidence(unfinished=self._work.judge(self._looked_at, self._watcher.state, doers))
+
+    def _threads(self) -> list[Doer]:
+        state, found = self._watcher.state, []
+        numbers: set[int] = set()
+        with debug.ignoring(OSError):
+            numbers = set() if state.dead else set(map(int, os.listdir(f"/proc/{state.pid}/task")))
+        numbers -= set(self._watcher.facts.service_threads)
+        if numbers and state.phase is not Phase.FINALIZING:
+            answer = self._control.ask_within(_PATIENCE, AskWaits((), tuple(numbers), False), Waits)
+            self._python = self._python if answer is None else {thread.id: thread for thread in answer.threads}
+        for number in numbers:
+            with debug.ignoring(OSError):
+                task, python = procfs.read_task(f"/proc/{state.pid}/task/{number}", False), self._python.get(number)
+                kind = Kind.PYTHON if python or number == state.pid else Kind.NATIVE
+                name = f"its thread {python.name if python else task.name}"
+                calls_mpi = python is not None and python.calls_mpi
+                found.append(Doer(number, kind, name, task.counters, task.waits_for_disk, calls_mpi))
+        return found
+
+    def _children(self) -> list[Doer]:
+        def search() -> set[psutil.Process]:
+            return self._descendants.family().union(*self._descendants.marked())
+
+        self._processes |= threads.run_within("search", _PATIENCE, search) or set()
+        found, own_group = [], self._watcher.process_group
+        for process in sorted(self._processes, key=lambda process: process.pid):
+            name = name_of(process) if process.is_running() else ""
+            with debug.ignoring(OSError):
+                if name:
+                    task = procfs.read_task(f"/proc/{process.pid}", with_children=True)
+                    doer = Doer(process.pid, Kind.CHILD, f"its {name}", task.counters, task.waits_for_disk)
+                    found.append(doer._replace(is_detached=os.getpgid(process.pid) != own_group))
+        return found
+
+    def _with_sockets(self, doers: list[Doer]) -> list[Doer]:
+        """The kernel counts by the socket, so the rank's bytes go to each of its Python threads that has run."""
+        before, now, state = self._traffic, tcp.traffic_by_inode(), self._watcher.state
+        self._traffic, own = now, set() if state.dead else tcp.sockets_of(state.pid)
+        is_training = state.pace.synced_at >= self._looked_at  # then its bytes are gradients
+
+        def with_sockets(doer: Doer) -> Doer:
+            inodes = own if doer.kind is Kind.PYTHON and doer.done.cpu and not is_training else set()
+            inodes = tcp.sockets_of(doer.id) - own if doer.kind is Kind.CHILD else inodes
+            data = [now[inode].data_since((before or now).get(inode, tcp.Traffic())) for inode in inodes & now.keys()]
+            sent, received = (sum(both[way] for both in data) for way in (0, 1))
+            return doer._replace(done=doer.done._replace(sent=sent, received=received))
+
+        return list(map(with_sockets, doers))

@@ -1,0 +1,75 @@
+"""For how long the end of a failed job waits for a rank's work."""
+
+import math
+
+import pytest
+
+from hvdsafe.diagnosis.unfinished import Doer, UnfinishedWork
+from hvdsafe.model.workers import Counters, Kind
+from tests.unit.states import state
+
+LOOK = 0.25
+WRITES, PRINTS = Counters(written=100_000, write_calls=1), Counters(written=50_000, write_calls=500)
+COMPUTES, SENDS = Counters(cpu=LOOK), Counters(sent=100_000)
+SECTION = {"excused_until": 1000.0, "section": "save"}
+
+
+def main(done=Counters(), **fields):  # noqa: B008 - it is a tuple
+    return Doer(100, Kind.PYTHON, "main", done, **fields)
+
+
+def child(done=Counters(), **fields):  # noqa: B008
+    return Doer(7, Kind.CHILD, "upload", done, **fields)
+
+
+def wait_for(doer, *situation, works_until=math.inf, **fields):
+    work, now = UnfinishedWork(0.0, exit_timeout=300), 0.0
+    while True:
+        now += LOOK
+        doers = [doer if now <= works_until else doer._replace(done=Counters())]
+        found = work.judge(now, state(0, now, *situation, **fields), doers)
+        if found is None or found.given_up:
+            return now, found is not None
+
+
+@pytest.mark.parametrize(
+    ("doer", "situation", "fields"),
+    [
+        (main(COMPUTES), ["python"], {}),
+        (main(PRINTS), ["python"], {}),
+        (main(waits_for_disk=True), ["python"], {}),
+        (main(COMPUTES), ["barrier"], SECTION),
+        (main(SENDS), ["allreduce"], {}),
+        (main(COMPUTES, waits_for_ranks=True), ["python", "exiting"], {}),
+        (child(COMPUTES), ["python"], {}),
+        (child(), ["python", "finished"], {}),
+        (child(is_detached=True), ["python", "crashed"], {}),
+    ],
+)
+def test_what_is_no_save_gets_one_look(doer, situation, fields):
+    assert wait_for(doer, *situation, **fields) == (1.0, False)
+
+
+@pytest.mark.parametrize(
+    ("doer", "situation", "fields"),
+    [
+        (main(WRITES), ["python"], {}),
+        (main(SENDS), ["python"], {}),
+        (main(COMPUTES), ["python"], SECTION),
+        (main(COMPUTES), ["python", "exiting"], {}),
+        (Doer(5, Kind.NATIVE, "pool", WRITES), ["allreduce"], {}),
+        (child(SENDS), ["python", "crashed"], {}),
+        (child(COMPUTES, is_detached=True), ["python", "finished"], {}),
+    ],
+)
+def test_work_is_awaited_while_it_is_seen_and_up_to_the_limit(doer, situation, fields):
+    assert wait_for(doer, *situation, works_until=50, **fields)[0] == 60
+    assert wait_for(doer, *situation, **fields) == (300, True)
+
+
+def test_a_section_that_writes_has_its_own_limit():
+    assert wait_for(main(WRITES), **SECTION) == (1000, True)
+
+
+def test_a_native_thread_that_spins_does_not_hold_up_an_exit():
+    assert wait_for(Doer(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
