@@ -75,7 +75,8 @@ def quiet_limit(job: Job) -> tuple[float, str]:
             for state in job.present
         ):
             return math.inf, ""
-        return job.limits.exit_timeout, f"exit_timeout is {duration(job.limits.exit_timeout)}"
+        seconds = max(job.limits.exit_timeout, *(state.limit.pause for state in job.states if not state.dead), 0.0)
+        return seconds, f"exit_timeout is {duration(job.limits.exit_timeout)}"
     if any(state.stopped for state in job.present) and not any(state.pace.starting for state in job.present):
         return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
     awaited = job.having(Role.ON_ITS_OWN, Role.UNDECIDED) or job.present

@@ -23,7 +23,7 @@ def _note_freeing(made_at: float) -> None:
 
 def _note_iterator(iterator: Any, dataset: Any = None, *_: Any, **__: Any) -> None:
     if dataset is not None:  # or else it only stands for another inside a tf.function
-        weakref.finalize(iterator, _note_freeing, time.monotonic()).atexit = False
+        weakref.finalize(iterator, _note_freeing, time.monotonic())  # at the latest, as Python exits
 
 
 def note_initializer(session: Any, key: object) -> None:

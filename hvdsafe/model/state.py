@@ -151,6 +151,7 @@ class Limit(NamedTuple):
     allowance: float = math.inf  # how long it may show nothing
     allowance_reason: str = "timeout"
     is_learned: bool = False
+    pause: float = 0.0  # for which its framework may now sleep; no limit is shorter
     excused_at: float = NEVER  # when it was last in a section with a limit of its own
     excused_until: float = NEVER  # when that limit runs out
     overdue: str = ""  # the hard deadline that it has passed

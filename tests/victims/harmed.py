@@ -18,7 +18,7 @@ from common import LONG, rank, tell, train
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever
 
-SECRETS = (
+URLS = (
     "https://bob:LOGINSECRET@data.invalid/x?sig=QUERYSECRET s3://AKIA:ab/SLASHSECRET@bucket/x "
     "postgres://u:p@ATSECRET@db.invalid/x \x1b[31mred"
 )
@@ -191,10 +191,10 @@ def shows_secrets(how):
     common.get_going()
     hvdsafe.step(shard="https://data.invalid/s1?sig=NOTESECRET")
     if rank == 0 and how == "abort":
-        hvdsafe.abort(SECRETS)
+        hvdsafe.abort(URLS)
     if rank == 0:
-        print(SECRETS, file=sys.stderr, flush=True)
-        raise OSError(SECRETS)
+        print(URLS, file=sys.stderr, flush=True)
+        raise OSError(URLS)
     train()
 
 

@@ -200,8 +200,8 @@ class Keras(Tape):
 
     def train(self, after_step):
         listener = self.tf.keras.callbacks.LambdaCallback(
-            on_batch_begin=lambda step, _: (self.faults.begin(step), self.faults.point()),
-            on_batch_end=lambda *_: (self.faults.point(), after_step()),
+            on_batch_begin=lambda step, logs: (self.faults.begin(step), self.faults.point()),
+            on_batch_end=lambda step, logs: (self.faults.point(), after_step()),
         )
         inputs, targets = map(np.concatenate, zip(*map(batch, range(STEPS))))
         self.model.compile(self.optimizer, "mse")

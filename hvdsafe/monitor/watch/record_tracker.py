@@ -281,10 +281,12 @@ class RecordTracker:
 
 def _with_pause(limit: Limit, reading: Reading) -> Limit:
     seconds, first = reading.pause + _AROUND_A_PAUSE, reading.slots[0].words
-    if reading.paused_at <= max(reading.stepped_at, first[layout.FINISHED_AT]) or seconds <= limit.allowance:
+    if reading.paused_at <= max(reading.stepped_at, first[layout.FINISHED_AT]):
         return limit
+    if seconds <= limit.allowance:
+        return limit._replace(pause=seconds)
     reason = f"TensorFlow may sleep for {duration(reading.pause)} as it frees an iterator"
-    return limit._replace(allowance=seconds, allowance_reason=reason, is_learned=False)
+    return limit._replace(allowance=seconds, allowance_reason=reason, is_learned=False, pause=seconds)
 
 
 def _overdue(name: str, timeout: float) -> str:
