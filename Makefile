@@ -3,7 +3,10 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
+.PHONY: setup demo check test test-all test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
+
+# Most jobs only wait for a limit to pass, so more of them run side by side than there are cores.
+WORKERS ?= 3
 
 setup: .venv/.ready
 
@@ -28,10 +31,13 @@ lint: .venv-check/.ready
 	.venv-check/bin/mypy
 
 check: lint
-	.venv-check/bin/pytest tests/unit
+	.venv-check/bin/pytest -n 2 tests/unit
 
 test: setup
-	.venv/bin/pytest -m "not slow"
+	.venv/bin/pytest -n $(WORKERS) -m "not slow" tests/jobs tests/stacks/test_returnn.py tests/unit tests/dumps tests/gpu
+
+test-all: export RESCUE_TRIALS := 8
+test-all: lint test test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks
 
 test-slow: setup
 	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py
@@ -52,13 +58,12 @@ test-mpich: .venv-mpich/.ready
 	.venv-torch/bin/pip install --quiet --editable . -r tools/requirements-torch.txt
 	@touch $@
 
-test-torch: .venv-torch/.ready .venv-mpich/.ready
-	.venv-torch/bin/python -m pytest tests/torchrun -m "portable"
-	.venv-mpich/bin/python -m pytest tests/torchrun -m "portable"
+test-torch: .venv-torch/.ready
+	.venv-torch/bin/python -m pytest -n 2 tests/torchrun -m portable
 
 test-torch-slow: .venv-torch/.ready .venv-mpich/.ready
 	.venv-torch/bin/python -m pytest tests/torchrun -m "not portable"
-	.venv-mpich/bin/python -m pytest tests/torchrun -m "not portable"
+	.venv-mpich/bin/python -m pytest tests/torchrun
 
 .venv-cuda-gdb/.ready:
 	@command -v micromamba >/dev/null || { echo "make test-dumps needs micromamba on PATH." >&2; exit 1; }
@@ -80,10 +85,13 @@ $(STACKS:%=.venv-%/.ready): .venv-%/.ready: .venv-%/.stack setup.cfg $(shell fin
 	tools/install-wheel .venv-$*
 	@touch $@
 
-test-stacks: $(STACKS:%=test-stack-%)
+test-stacks: $(STACKS:%=test-stack-%) test-stack-slow-tf1
 
 test-stack-%: .venv-%/.ready
-	.venv-$*/bin/python -m pytest tests/stacks
+	.venv-$*/bin/python -m pytest -n 2 tests/stacks -m "not slow"
+
+test-stack-slow-%: .venv-%/.ready
+	.venv-$*/bin/python -m pytest tests/stacks -m slow
 
 .venv-schedulers/.ready: tools/setup-schedulers
 	tools/setup-schedulers

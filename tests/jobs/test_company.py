@@ -44,7 +44,6 @@ def test_wandb_and_a_service_thread_that_spins_hide_no_hang_on_horovod(run):
     assert_ended(run("stuck", "1", "native_spinner,wandb+native_spinner", on="tensorflow"), "stuck", [1])
 
 
-@slow
 def test_a_rank_that_is_process_1_is_not_kept_alive_by_the_helpers_that_it_adopts(run):
     if not can_make_containers():
         pytest.skip("needs the right to make namespaces")

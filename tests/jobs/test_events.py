@@ -6,7 +6,6 @@ import pytest
 from tests.jobs.harness import LIMIT, assert_ended, assert_finished, killed_by, wait_until
 from tests.jobs.receiver import SECRET, Receiver
 
-pytestmark = pytest.mark.slow
 FIELDS = {"event", "job", "attempt", "time", "ranks", "hosts", "text"}
 
 
@@ -20,6 +19,7 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, receiver):
     options = {"notify": receiver.url(), "notify_command": "cat >> told.jsonl", "warn_after": 3, "timeout": 100}
     with jobs.start("unattended.stalls_until", "go", ranks=3, **options) as job:

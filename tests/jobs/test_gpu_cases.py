@@ -37,7 +37,6 @@ def test_a_rank_that_waits_in_a_process_set_is_not_blamed(jobs, new_driver):
     assert "3 uncorrected ECC errors, throttled by software thermal slowdown" in outcome.log
 
 
-@pytest.mark.slow
 def test_a_stalled_transfer_blames_no_gpu(jobs, new_driver):
     report = assert_ended(play(jobs, ["idle", "idle", "waits", "waits"], on(new_driver, mig=1)), "unknown", [])
     assert report["suspects"] == [2, 3] and "points to the network" in report["why"]

@@ -73,7 +73,6 @@ def test_a_healthy_job_is_not_dumped_and_leaves_nothing(run, jobs):
     assert "stand-in dump" not in outcome.log and "warning" not in outcome.log
 
 
-@slow
 def test_it_is_said_once_if_cuda_started_first(run, jobs):
     outcome = run("trains", "CUDA first")
     assert_survived(outcome, jobs)

@@ -9,8 +9,6 @@ import pytest
 from hvdsafe.jobdir import store
 from tests.jobs.harness import LIMIT, assert_ended, killed_by, monitors, ranks, wait_for_log, wait_until
 
-pytestmark = pytest.mark.slow
-
 
 def start(jobs, hosts, *program, under=(), **options):
     return jobs.start(*program, launcher=[*under, *hosts.launcher()], dir=hosts.folder / "reports", **options)
@@ -49,6 +47,7 @@ def test_the_host_of_rank_0_is_cut_off(jobs, hosts):
     assert_unreachable(outcome, 0, "a")
 
 
+@pytest.mark.slow
 def test_retry_does_not_wait_for_a_host_that_stays_lost(jobs, hosts):
     retry = [sys.executable, "-m", "hvdsafe", "retry", "-n", "1", "--grace", "5s", "--"]
     with start(jobs, hosts, "healthy.trains_until_told", under=retry) as job:
@@ -60,6 +59,7 @@ def test_retry_does_not_wait_for_a_host_that_stays_lost(jobs, hosts):
     assert "killed mpirun" in outcome.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("places", ["-H a,b,c", "--hostfile hosts"])
 def test_retry_leaves_a_lost_host_out(jobs, hosts, places):
     listed = "a slots=1\nb slots=1\nc slots=1  # the spare\n"
@@ -78,6 +78,7 @@ def test_retry_leaves_a_lost_host_out(jobs, hosts, places):
     assert "1 lost host, on b. The job then finished." in jobs.command("report").stdout
 
 
+@pytest.mark.slow
 def test_a_blocked_link_leaves_local_protection(jobs, hosts):
     for host in "ac":
         hosts.drop(host, "tcp dport 20000-20010")
@@ -89,6 +90,7 @@ def test_a_blocked_link_leaves_local_protection(jobs, hosts):
     assert_ended(outcome, "stuck", [1], frame="block_for_ever")
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_before_its_monitor_has_heard_the_others(jobs, hosts):
     hosts.drop("a", "tcp dport 20000-20010")
     program = "hangs.is_killed_while_the_others_are_outside_mpi"

@@ -48,7 +48,6 @@ def test_debug_logs_to_stderr_what_was_seen_decided_and_ignored(jobs):
 
 
 @portable
-@slow
 def test_graphs_numerics_and_tracebacks_stay_as_they_were(jobs):
     name = "tensorflow_2.shows_graphs_numerics_and_tracebacks"
     plain, protected = (jobs.run(name, mode, launcher=[], timeout=30) for mode in ("plain", "protected"))

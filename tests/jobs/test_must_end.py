@@ -102,12 +102,10 @@ def test_one_of_two_ranks_recovers_from_an_error_alone(jobs):
     assert "in recovers_from_an_error_alone, during broadcast" in report["where"]
 
 
-@slow
 def test_input_never_yields_inside_keras(jobs):
     assert_ended(jobs.run("tensorflow_2.keras_gets_no_input"), "input_stall", [1], frame="block_for_ever")
 
 
-@slow
 def test_a_loader_thread_died(jobs):
     report = assert_ended(jobs.run("hangs.loader_thread_dies"), "stuck", [0])
     assert "thread loader died of ValueError: the drill's exception" in report["why"]
@@ -142,7 +140,6 @@ def test_different_barriers_need_no_deadline(jobs):
     assert 'barrier "save"' in why and 'barrier "epoch"' in why
 
 
-@slow
 def test_endless_steps_pass_busy_timeout(jobs):
     assert_ended(jobs.drill("late", "--rank=0", busy_timeout=3), "late", [0], frame="step_for_ever")
 
@@ -155,26 +152,22 @@ def test_a_missed_deadline(jobs, fault, cause):
     assert "passed its deadline of 2s" in assert_ended(outcome, cause, [1], frame=fault)["why"]
 
 
-@slow
 def test_an_outer_section_still_counts(jobs):
     report = assert_ended(jobs.run("hangs.overstays_an_outer_section"), "late", [0])
     assert 'section "upload" passed' in report["why"]
 
 
-@slow
 def test_a_section_counts_among_hundreds(jobs):
     outcome = jobs.run("hangs.overstays_the_200th_section", launcher=[])
     assert outcome.status == 75 and 'section "part 199" passed' in outcome.reports[0]["why"], outcome.log
 
 
-@slow
 def test_a_deadline_holds_without_a_monitor(jobs):
     outcome = jobs.run("hangs.misses_a_deadline", "block_for_ever", enabled="no")
     assert (outcome.status, outcome.reports, outcome.survivors) == (75, [], [])
     assert "agree passed its deadline" in outcome.log
 
 
-@slow
 def test_a_forked_child_cannot_change_what_its_parent_is_in(jobs):
     assert_ended(jobs.run("hangs.loader_forks_a_child_that_unwinds"), "input_stall", [1])
 
@@ -224,7 +217,6 @@ def test_no_rank_is_blamed_when_all_are_killed_before_init(jobs):
     assert outcome.status in killed_by(signal.SIGKILL) and (outcome.reports, outcome.survivors) == ([], []), outcome.log
 
 
-@slow
 def test_a_handled_signal_hides_no_later_crash(jobs):
     outcome = jobs.run("hangs.crashes_long_after_a_handled_sighup", timeout="1h")
     assert outcome.log.count("reloading") == 2
@@ -232,7 +224,6 @@ def test_a_handled_signal_hides_no_later_crash(jobs):
 
 
 @pytest.mark.parametrize(("fault", "number"), [("get_killed", 9), ("read_a_null_pointer", 11)])
-@slow
 def test_a_child_s_crash_dump_is_not_the_rank_s_stack(jobs, fault, number):
     outcome = jobs.run("hangs.dies_after_its_child_crashed", fault, timeout="1h")
     stacks = stacks_of(assert_ended(outcome, "crash", [1], status=killed_by(number)), 1)
@@ -250,7 +241,6 @@ def test_one_rank_leaves(jobs, status, on):
 
 
 @portable
-@slow
 def test_one_rank_never_reaches_init(jobs):
     outcome = jobs.drill("init_timeout", "--rank=0", ranks=3, startup_timeout=3)
     assert_ended(outcome, "init_timeout", [0], status=(75, 9))  # MPICH reports its kill of the rank without a monitor
@@ -292,7 +282,6 @@ def test_an_interrupt_blames_nobody_and_ends_everything(jobs, number):
     assert (outcome.reports, outcome.survivors) == ([], []), outcome.log
 
 
-@slow
 def test_a_job_whose_report_folder_cannot_be_written_still_ends(jobs):
     jobs.touch("a-file")
     env = {"TMPDIR": str(jobs.folder)}
@@ -302,13 +291,11 @@ def test_a_job_whose_report_folder_cannot_be_written_still_ends(jobs):
     assert "block_for_ever" in fallback.read_text() and str(fallback) in outcome.log
 
 
-@slow
 def test_a_read_of_proc_that_blocks_does_not_hold_up_the_end(jobs):
     outcome = jobs.run("hangs.hangs_beside_an_unreadable_process", launcher=in_own_mounts())
     assert outcome.status == 75 and len(outcome.reports) == 1, outcome.log
 
 
-@slow
 def test_a_rank_that_takes_seconds_to_go_is_no_reason_for_a_reboot(jobs):
     """A killed thread stays until its tracer has waited for it, as it does while a driver releases its memory."""
     ptrace_seize, all_kinds = 0x4206, 0x40000000
@@ -328,7 +315,6 @@ def test_a_rank_that_takes_seconds_to_go_is_no_reason_for_a_reboot(jobs):
     assert "reboot" not in outcome.log
 
 
-@slow
 def test_huge_numbers_break_nothing(jobs):
     (jobs.folder / "timings.json").write_text(
         '{"format": 1, "timings": {"Python": {"runs": 99, "longest": %s}}}' % ("9" * 400)
@@ -339,7 +325,6 @@ def test_huge_numbers_break_nothing(jobs):
     assert "has gone" not in outcome.log
 
 
-@slow
 def test_a_timeout_of_1e99_leaves_the_link_working(jobs):
     assert_ended(jobs.run("hangs.misses_a_deadline", "block_for_ever", timeout=1e99), "stuck", [1])
 
@@ -351,7 +336,6 @@ def test_shutdown_and_init_leak_nothing(jobs):
     assert "grew by 0 0 0" in outcome.log
 
 
-@slow
 def test_run_goes_on_protecting_a_program_that_execs_itself(jobs):
     program = ("-m", "hvdsafe", "run", *victim("healthy.restarts_itself", "python"))
     outcome = jobs.run_program(*program, ranks=1, startup_timeout=2)

@@ -148,7 +148,6 @@ def test_forks_user_signals_junk_and_a_second_job_change_nothing(jobs):
     assert second.status == 75 and "hvdsafe:" not in outcome.log
 
 
-@slow
 def test_killed_monitors_lose_no_line_and_protection_returns(jobs):
     with jobs.start("healthy.logs_then_works_then_hangs") as job:
         wait_for_log(job, "ready", 2)
@@ -181,7 +180,6 @@ def test_a_rank_whose_monitor_is_lost_for_good_is_not_taken_for_a_lost_host(jobs
     assert f"monitor {1 - rank}: judged 1 live ranks" in jobs.debug_log.read_text()
 
 
-@slow
 def test_a_step_of_the_wall_clock_and_a_folder_that_cannot_be_written(jobs):
     env = {"LD_PRELOAD": str(build.preloaded("step_clock", jobs.folder)), "STEPPED": str(jobs.folder / "stepped")}
     outcome = jobs.run("healthy.sees_the_wall_clock_step", launcher=[], dir="/proc/no-such-folder", env=env)
@@ -213,7 +211,6 @@ def test_a_loader_process_that_reads_the_config_is_no_rank(jobs):
 
 
 @pytest.mark.parametrize("kind", ["csv", "device", "off", "missing"])
-@slow
 def test_timings_go_only_into_a_file_that_is_missing_or_ours(jobs, kind):
     path = jobs.folder / kind
     if kind == "csv":
@@ -255,7 +252,6 @@ def test_a_forked_daemon_does_not_keep_mpirun_waiting(jobs):
         assert_survived(job.finish(LIMIT), jobs)
 
 
-@slow
 def test_the_collector_may_close_a_section_at_any_moment(jobs):
     outcome = jobs.run("healthy.abandons_generators_in_sections", launcher=[])
     assert_survived(outcome, jobs)
@@ -268,13 +264,11 @@ def test_of_two_timeouts_the_longer_holds(jobs):
     assert outcome.log.count("not given the same timeout") == 1
 
 
-@slow
 def test_a_timeout_that_one_rank_was_given_holds_for_all(jobs):
     outcome = jobs.run("healthy.hangs_with_a_timeout_on_rank_0_only", timeout=None)
     assert "timeout is 1s" in assert_ended(outcome, "stuck", [1])["why"]
 
 
-@slow
 def test_one_rank_that_is_disabled_disables_all(jobs):
     outcome = jobs.run("healthy.is_disabled_on_rank_0_only")
     assert_finished(outcome, jobs)
@@ -311,7 +305,6 @@ def test_a_job_without_a_monitor_does_not_pass_for_one_that_survived(jobs):
         assert_survived(outcome, jobs)
 
 
-@pytest.mark.slow
 def test_ranks_that_block_on_their_output_while_mpirun_is_stopped(jobs):
     with jobs.start("unattended.prints_until", "stop") as job:
         wait_for_log(job, "ready", 2)

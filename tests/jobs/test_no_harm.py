@@ -89,7 +89,6 @@ def test_our_own_thread_is_shown_when_it_holds_the_gil(jobs):
     assert "hold_the_gil" in stacks_of(report, 1)
 
 
-@pytest.mark.slow
 def test_tensorflow_s_sleep_at_the_end_of_an_iterator_is_no_hang(jobs):
     assert_survived(jobs.run("harmed.pauses_as_an_iterator_is_freed", on="tensorflow"), jobs)
 

@@ -8,8 +8,11 @@ from hvdsafe.drill.launch import Launch
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, killed_by, ranks, victim, wait_for_log
 from tests.jobs.random_faults import assert_checkpoints_are_whole_steps
 
-pytestmark = pytest.mark.slow
 RUN = ("-m", "hvdsafe", "run")
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def files(jobs, prefix):
@@ -45,7 +48,7 @@ def test_a_rank_that_has_not_trained_saves_nothing(jobs):
     assert files(jobs, "saved") == []
 
 
-@pytest.mark.parametrize("style", ["Mpi", "Tape", "Function", "Keras"])
+@pytest.mark.parametrize("style", ["Mpi", "Keras", slow("Tape"), slow("Function")])
 def test_after_a_fault_at_any_point_the_checkpoint_is_a_whole_step(jobs, style):
     assert_checkpoints_are_whole_steps(jobs, style)
 
@@ -56,7 +59,7 @@ def test_after_a_fault_at_any_point_of_horovod_s_torch_optimizer_the_checkpoint_
     assert_checkpoints_are_whole_steps(jobs, "HorovodTorch")
 
 
-@pytest.mark.parametrize(("takes_argument", "result"), [("no", "skipped"), ("yes", "half_step")])
+@pytest.mark.parametrize(("takes_argument", "result"), [("no", "skipped"), slow("yes", "half_step")])
 def test_the_first_allreduce_after_a_step_shows_nothing(jobs, takes_argument, result):
     outcome = jobs.run("unattended.updates_as_gradients_come", takes_argument)
     assert assert_ended(outcome, "stuck", [1])["rescue"]["outcome"] == result, outcome.log
@@ -75,7 +78,7 @@ def test_a_compiled_step_that_updates_before_it_averages_is_not_whole(jobs):
     assert files(jobs, "saved") == []
 
 
-@pytest.mark.parametrize(("how", "result"), [("inf", "failed"), ("broadcast", "half_step")])
+@pytest.mark.parametrize(("how", "result"), [("inf", "failed"), slow("broadcast", "half_step")])
 def test_weights_that_are_ruined_or_not_yet_the_roots_do_not_become_the_latest_checkpoint(jobs, how, result):
     outcome = jobs.run("unattended.spoils_the_checkpoint", how, timeout=20)
     assert assert_ended(outcome, "requested", [0])["rescue"]["outcome"] == result, outcome.log
@@ -88,6 +91,7 @@ def test_a_function_that_writes_nothing_has_not_saved(jobs):
     assert [tried["outcome"] for tried in rescue["attempts"]] == ["unconfirmed", "unconfirmed", "saved"], outcome.log
 
 
+@pytest.mark.slow
 def test_a_function_that_needs_other_ranks_fails_at_once(jobs):
     outcome = jobs.run("unattended.saves_with_a_collective", ranks=3)
     first, second = (tried["detail"] for tried in assert_ended(outcome, "stuck", [0])["rescue"]["attempts"])
@@ -98,6 +102,7 @@ def resuming(jobs, style, fault):
     return jobs.run_program(*RUN, ROOT / "benchmarks/resuming_job.py", style, json.dumps([fault] if fault else []))
 
 
+@pytest.mark.slow
 def test_keras_resumes_from_its_ready_saver_and_ends_with_an_unbroken_runs_weights(jobs):
     outcome = resuming(jobs, "keras", ["hang", 1, 7, "input"])
     assert assert_ended(outcome, "input_stall", [1])["rescue"]["outcome"] == "saved", outcome.log
@@ -110,6 +115,7 @@ def test_keras_resumes_from_its_ready_saver_and_ends_with_an_unbroken_runs_weigh
     assert resumed == unbroken
 
 
+@pytest.mark.slow
 def test_a_ready_saver_puts_half_a_step_aside(jobs):
     outcome = resuming(jobs, "loop", ["hang", 1, 7, "backward"])
     assert assert_ended(outcome, "stuck", [1])["rescue"]["outcome"] == "half_step"
@@ -139,6 +145,7 @@ def test_killing_the_stand_in_leaves_no_rank_behind(jobs):
     assert outcome.status not in (0, None) and outcome.survivors == [], outcome.log
 
 
+@pytest.mark.slow
 def test_the_example_shows_it_all(jobs):
     command = [str(ROOT / "examples/unattended.sh"), "--slow-rank=1", "--hang-at=200", "--steps=220"]
     with Launch(command, jobs.reports, {}, jobs.folder) as job:

@@ -34,7 +34,6 @@ def progress(jobs):
     return [bool(record["progress"]) for record in history(jobs)["attempts"]]
 
 
-@slow
 def test_a_job_that_resumes_is_restarted_as_often_as_it_needs(jobs, closed_port):
     launcher = [*retry("-n", "2"), *local_launcher(2)]
     notify = {
@@ -87,7 +86,6 @@ def test_an_unchanged_program_that_resumes(jobs, framework):
     assert (outcome.status, outcome.survivors, progress(jobs)) == (0, [], [False, True, True]), outcome.log
 
 
-@slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_during_the_pause(jobs, number):
     command = [*retry("--pause", "1h", "--on", "killed"), "sh", "-c", "echo started; exit 137"]
@@ -137,7 +135,6 @@ hvdsafe retry 0123456789abcdef {"cause": "unreachable", "report": null}' >&2"""
     ],
     ids=["later", "beside", "quoting an old report"],
 )
-@pytest.mark.slow
 def test_retry_spares_a_healthy_launch(jobs, script):
     (jobs.folder / "lost").write_text(f"{LOST_HOST}; sleep 1")
     (jobs.folder / "quoting").write_text(f"{OLD_REPORT}; sleep 1.5")

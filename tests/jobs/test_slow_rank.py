@@ -15,8 +15,6 @@ from hvdsafe.drill.launch import beside_python
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_finished, wait_for_log, wait_until
 from tests.jobs.receiver import Receiver
 
-pytestmark = pytest.mark.slow
-
 
 def values(text, name):
     """By rank, or under None for the whole job."""
@@ -60,6 +58,7 @@ def test_a_slow_rank_is_named_in_the_log_an_event_the_status_and_the_metrics(job
     assert values(last, "running") == {None: 0} and values(last, "rank_step")["2"] > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [

@@ -6,11 +6,11 @@ import pytest
 
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, ranks, wait_for_log
 
-pytestmark = pytest.mark.slow
 UNREAD = "SIGUSR1, the stop_signal, has arrived, but nothing in this program reads it"
 NEVER_VOTES, VOTES_LATE = ROOT / "tests/victims/never_votes.py", ROOT / "tests/victims/votes_late.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("on", "signalled"), [("mpi", [0, 1, 2]), ("mpi", [2]), ("tensorflow", [0, 1, 2])])
 def test_a_program_that_never_votes_is_told_once_while_it_trains(jobs, on, signalled):
     program = ["-m", "hvdsafe", "run", NEVER_VOTES]

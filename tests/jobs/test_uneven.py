@@ -10,7 +10,6 @@ from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, ranks
 VICTIMS = ROOT / "tests/victims"
 
 
-@pytest.mark.slow
 @pytest.mark.portable
 def test_all_ranks_take_the_same_steps_and_get_the_same_answers(jobs):
     outcome = jobs.run_program(VICTIMS / "uneven_properties.py", ranks=3, timeout=20)
@@ -35,7 +34,6 @@ def test_keras_fit_gives_what_model_fit_gives(jobs, part):
     assert "AutoGraph" not in outcome.log
 
 
-@pytest.mark.slow
 def test_keras_fit_without_data_with_fillers_and_after_the_stop_signal(jobs):
     outcome = jobs.run_program(VICTIMS / "keras_edges.py", timeout=20, stop_signal="SIGUSR1")
     assert_survived(outcome, jobs)

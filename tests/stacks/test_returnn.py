@@ -9,7 +9,7 @@ from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survi
 from tests.stacks.versions import RETURNN
 from tests.standins import build
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not RETURNN, reason="this stack has no RETURNN")]
+pytestmark = pytest.mark.skipif(not RETURNN, reason="this stack has no RETURNN")
 CONFIG = (ROOT / "examples/returnn.config").read_text()
 
 HANGING_KERNEL = """
@@ -51,11 +51,13 @@ def test_a_rank_hung_in_a_kernel(jobs, new_driver, program):
     assert "_horovod_signal" in stacks_of(report, 0)
 
 
+@pytest.mark.slow
 def test_a_rank_hung_in_a_kernel_without_ptrace(jobs, new_driver, program, no_ptrace):
     settings = {"launcher": without_ptrace(no_ptrace, ranks=3), "env": {"LD_LIBRARY_PATH": str(new_driver)}}
     assert_ended(jobs.run_program(*program, timeout=None, **settings), "gpu_hang", [2])
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_of_plain_horovod(jobs):
     by_steps = CONFIG.replace("horovod_param_sync_time_diff = 100.0", "horovod_param_sync_step = 4")
     scores = []
@@ -68,6 +70,7 @@ def test_the_scores_are_those_of_plain_horovod(jobs):
     assert scores[0] == scores[1] and len(scores[0]) == 6
 
 
+@pytest.mark.slow
 def test_a_misspelt_flag_is_refused(jobs):
     config = jobs.folder / "typo.config"
     config.write_text(CONFIG + "import hvdsafe\nhvdsafe.protect()\n")

@@ -7,7 +7,6 @@ import sys
 import pytest
 
 import hvdsafe
-from hvdsafe.drill.faults import FAULTS
 from hvdsafe.drill.launch import beside_python
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, killed_by, victim, without_ptrace
 from tests.jobs.random_faults import assert_checkpoints_are_whole_steps
@@ -17,7 +16,7 @@ from tests.standins import build
 GLOO = [beside_python("horovodrun"), "--gloo", "-np", "2"]
 
 
-@pytest.mark.parametrize("drill", FAULTS)
+@pytest.mark.parametrize("drill", ["stuck", "input_stall", "exception", "killed", "early_exit"])
 def test_drill(jobs, drill):
     result = jobs.command("drill", drill, "--framework=tensorflow")
     assert result.returncode == 0 and result.stdout.startswith("passed"), result.stdout + result.stderr
