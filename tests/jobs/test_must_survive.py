@@ -1,5 +1,6 @@
 """Healthy jobs. Each pause lasts several times the timeout and is not declared."""
 
+import contextlib
 import os
 import random
 import signal
@@ -126,7 +127,9 @@ def send_junk(port):
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.linger = 0
         stranger.connect(f"tcp://127.0.0.1:{port}")
-        stranger.send(wire.encode(wire.News(({"rank": 1, "seen_at": 0, "failure": "requested", "failed_at": 0},))))
+        forged = wire.News(({"rank": 1, "seen_at": 0, "failure": "requested", "failed_at": 0},))
+        with contextlib.suppress(zmq.Again):  # once the monitor has refused the handshake, a send would wait for ever
+            stranger.send(wire.encode(forged), zmq.NOBLOCK)
         assert not stranger.poll(500)
 
 
