@@ -9,7 +9,7 @@ from typing import Any, Callable, Tuple
 from hvdsafe.frameworks import tf_graphs
 
 # Gives the nodes of a graph, and a way to look up the functions that they call.
-GraphReader = Callable[[], Tuple[Sequence[Any], Callable[[str], Any]]]
+GraphReader = Callable[[], Tuple["Sequence[Any]", Callable[[str], Any]]]
 _FLOATS = (1, 2, 14, 19)  # of TensorFlow's DataType
 _WRITES_FIRST = "its compiled step changes variables before it averages them"
 

@@ -59,7 +59,9 @@ def test_a_program_that_never_calls_init_may_work_for_as_long_as_it_likes(jobs):
 
 
 def test_a_handled_hangup_does_not_shorten_the_time_for_the_exit(jobs):
-    assert_survived(jobs.run("harmed.handles_a_hangup_in_its_last_steps"), jobs)
+    outcome = jobs.run("harmed.handles_a_hangup_in_its_last_steps")
+    assert_survived(outcome, jobs)
+    assert "handled" in outcome.log
 
 
 def test_ranks_that_are_ended_after_an_interruption_are_named(jobs):

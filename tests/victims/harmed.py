@@ -76,11 +76,13 @@ def never_calls_init():
 
 
 def handles_a_hangup_in_its_last_steps():
-    signal.signal(signal.SIGHUP, lambda *_: None)
     common.get_going()
+    signal.signal(signal.SIGHUP, lambda *_: tell("handled"))  # after init, in which MPI takes this signal
     if rank == 0:
         os.kill(os.getpid(), signal.SIGHUP)
-    train()
+    for _ in range(3):
+        time.sleep(0.3)  # steps that take time, so that the signal is seen to come before the end
+        train(1)
     if rank == 0:
         time.sleep(LONG)
 
