@@ -151,7 +151,7 @@ class _TorchSaver:
         self._refuse_shards_in(source)
         content = torch_state.as_state_dicts(source)
         self._refuse_shards_in(content)
-        if not torch_state.is_finite(content, source):
+        if not torch_state.is_finite(content):
             raise ValueError(_RUINED)
         return _write_file(lambda name: import_module("torch").save(content, name), self._file, rescue.is_whole_step)
 

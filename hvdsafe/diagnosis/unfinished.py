@@ -43,18 +43,21 @@ class UnfinishedWork:
         self._wrote_at: dict[int, float] = {}
         self._bytes: dict[int, float] = {}  # since each last counted as writing
 
-    def judge(self, now: float, state: RankState, doers: Sequence[Doer]) -> Unfinished | None:
-        """Returns None if there is nothing to wait for, and nothing that the end would cut off."""
+    def judge(self, now: float, state: RankState, doers: Sequence[Doer], open_file: str = "") -> Unfinished | None:
+        """Returns None if there is nothing to wait for, and nothing that the end would cut off.
+
+        `open_file` is one that the rank has begun to write since its last progress, and has not closed.
+        """
         in_collective = state.work.collective or state.work.doing is Doing.SHUTDOWN
         is_blocked = not state.dead and in_collective and not state.work.background
         is_blocked |= any(doer.waits_for_ranks for doer in doers if doer.id == state.pid)
         doers = [doer for doer in doers if not (doer.waits_for_ranks or (is_blocked and doer.id == state.pid))]
-        self._note(now, doers)
+        self._note(now, doers, bool(open_file))
         in_section = state.limit.excused_until > now and not state.dead
         writers = [doer for doer in doers if self._is_writing(now, state, doer)]
         if writers and in_section:
             return Unfinished(f'it is writing in section "{state.work.section}"')
-        expected = "" if is_blocked else _expected_work(state, in_section)
+        expected = "" if is_blocked else _expected_work(state, in_section, open_file)
         found = Unfinished(f"{writers[0].name} is writing") if writers else self._other(now, state, doers, expected)
         if found is not None and not found.given_up and now - self._began_at >= self._limit:
             return found._replace(given_up=f"exit_timeout is {duration(self._limit)}")
@@ -66,11 +69,12 @@ class UnfinishedWork:
         is_done = state.phase is Phase.FINALIZING and doer.kind is not Kind.CHILD
         return now - self._wrote_at.get(doer.id, NEVER) < (FIRST_LOOK if is_done else self._pause)
 
-    def _note(self, now: float, doers: Sequence[Doer]) -> None:
+    def _note(self, now: float, doers: Sequence[Doer], has_open_file: bool) -> None:
         seconds, self._looked_at = now - self._looked_at, now
         for doer in doers:
             self._bytes[doer.id] = self._bytes.get(doer.id, 0) + _data(doer.done)
-            if self._bytes[doer.id] >= _BURST or (doer.waits_for_disk and doer.id in self._wrote_at):
+            is_flushing = doer.waits_for_disk and (has_open_file or doer.id in self._wrote_at)
+            if self._bytes[doer.id] >= _BURST or is_flushing:
                 self._bytes[doer.id], self._wrote_at[doer.id] = 0, now
             if _works(doer, seconds):
                 self._worked_at[doer.kind is Kind.CHILD] = now
@@ -91,12 +95,14 @@ class UnfinishedWork:
         return Unfinished(what, f"that has shown no work for {duration(self._pause)}" if quiet >= self._pause else "")
 
 
-def _expected_work(state: RankState, in_section: bool) -> str:
+def _expected_work(state: RankState, in_section: bool, open_file: str) -> str:
     if state.dead or state.stopped:
         return ""
     if state.phase is Phase.EXITING:
         return "its threads and exit handlers are running"
-    return f'it is in section "{state.work.section}"' if in_section else ""
+    if in_section:
+        return f'it is in section "{state.work.section}"'
+    return f"it has not closed {open_file}" if open_file else ""
 
 
 def _data(done: Counters) -> float:

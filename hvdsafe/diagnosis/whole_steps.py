@@ -19,7 +19,7 @@ _LOCAL_UPDATE = "another compiled call had already changed variables in the same
 
 class Kind(enum.Enum):
     NEXT_BATCH = enum.auto()  # the vote of `iterate`, which is a mark
-    AGREE = enum.auto()  # a mark in a program without `step()`, and otherwise a PAUSE
+    AGREE = enum.auto()  # a mark in a program with one model and no other marks, and otherwise a PAUSE
     PAUSE = enum.auto()  # it waits for the others and carries no weights, as a barrier does
     EXCHANGE = enum.auto()
     COMPILED_EXCHANGE = enum.auto()
@@ -38,7 +38,7 @@ class WholeSteps:
     """Is told of one thread's marks and points, in their order."""
 
     def __init__(self) -> None:
-        self._has_step = False
+        self._has_step = self._has_marks = False  # the second does not count `agree`
         self._is_at_mark = False  # only pauses have come since the last one
         self._is_before_exchange = False  # no exchange has come since the last mark
         self._has_local_update = False  # since the last mark or exchange
@@ -49,13 +49,20 @@ class WholeSteps:
 
     def pass_mark(self, is_step: bool = False) -> None:
         self._has_step |= is_step
+        self._has_marks = True
+        self._begin_step()
+
+    def _begin_step(self) -> None:
         self._is_at_mark = self._is_before_exchange = True
         self._has_local_update = False
 
     def reach(self, point: Point) -> str:
         """Returns why the step may not be whole while the thread waits there. That is empty if it is shown to be."""
-        if point.kind is Kind.NEXT_BATCH or (point.kind is Kind.AGREE and not self._has_step):
+        if point.kind is Kind.NEXT_BATCH:
             self.pass_mark()
+            return ""
+        if point.kind is Kind.AGREE and not (self._has_marks or self._takes_turns):
+            self._begin_step()
             return ""
         if point.kind in (Kind.AGREE, Kind.PAUSE) and self._is_at_mark:
             return ""

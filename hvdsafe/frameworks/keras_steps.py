@@ -44,7 +44,7 @@ class Step:
         self._model, self._element_spec = model, element_spec
         self.is_weighted = is_weighted
         self._weight, self._weight_variable = 1.0, tf.Variable(1.0, trainable=False) if is_weighted else None
-        self._has_weighted_gradients = False
+        self._is_weighted: dict[int, bool] = {}  # by the id of each variable whose gradient was taken
         self._has_checked_metrics = False
         self.function: Any = None
         self._traced: Any = None  # the function's one graph, once it has run
@@ -82,10 +82,10 @@ class Step:
             self._weight_variable.assign(weight)
         with self._weighting_gradients(), replaced(self._model, **self._own_train_step):
             logs = self._call(batch)
-        if not self._has_weighted_gradients:
+        if not self._is_weighted or not all(self._is_weighted.values()):
             raise UsageError(
-                'until="longest" weights the gradients of a tf.GradientTape, and train_step was not seen to take any. '
-                'Take them in train_step itself, or use until="shortest".'
+                'until="longest" weights the gradients of a tf.GradientTape, and train_step was not seen to take all '
+                'of them. Take them in train_step itself, outside the block of any other tape, or use until="shortest".'
             )
         return logs
 
@@ -106,10 +106,11 @@ class Step:
 
         def gradient(tape: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
             gradients = plain(tape, target, sources, *arguments, **keywords)
-            if pywrap_tfe.TFE_Py_TapeSetIsEmpty():  # or else they are part of a loss, as in a gradient penalty
-                weighted = map(self._weighted, tf.nest.flatten(sources), tf.nest.flatten(gradients))
-                return tf.nest.pack_sequence_as(gradients, list(weighted))
-            return gradients
+            with tape.stop_recording() if tape._recording else contextlib.nullcontext():
+                is_final = pywrap_tfe.TFE_Py_TapeSetIsEmpty()  # or else they may become part of another tape's loss
+                pairs = zip(tf.nest.flatten(sources), tf.nest.flatten(gradients))
+                weighted = [self._weighted(source, found, is_final) for source, found in pairs]
+            return tf.nest.pack_sequence_as(gradients, weighted)
 
         vars(gradient)["autograph_info__"] = None  # keeps AutoGraph from converting it
         tf.GradientTape.gradient = gradient
@@ -118,10 +119,12 @@ class Step:
         finally:
             tf.GradientTape.gradient = plain
 
-    def _weighted(self, source: Any, gradient: Any) -> Any:
+    def _weighted(self, source: Any, gradient: Any, is_final: bool) -> Any:
         if gradient is None or not isinstance(source, tf.Variable):
             return gradient
-        self._has_weighted_gradients = True
+        self._is_weighted[id(source)] = is_final or self._is_weighted.get(id(source), False)
+        if not is_final:
+            return gradient
         weight = tf.cast(self._weight_variable, gradient.dtype)
         if isinstance(gradient, tf.IndexedSlices):
             values = tf.math.multiply_no_nan(gradient.values, weight)

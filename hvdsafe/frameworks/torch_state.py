@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any, Callable
 
+from hvdsafe.util import debug
+
 # By name, so that nothing is imported for them. They are PyTorch's, FairScale's and DeepSpeed's.
 _SHARDED = frozenset((
     "DTensor", "ShardedTensor", "FlatParameter", "FullyShardedDataParallel", "ZeroRedundancyOptimizer", "OSS",
@@ -27,9 +29,18 @@ def shards_in_process() -> str:
     """Returns the name of a class of which this process has an object that holds only a part, or nothing."""
     if "torch" not in sys.modules:
         return ""
-    # One call into C. While we hold the list of all objects, another thread could not resize a tuple that it builds.
-    objects = itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    return _sharded_among(set(map(type, objects)))
+    return _sharded_among(set(map(type, _all_objects())))
+
+
+def _all_objects() -> Iterator[Any]:
+    """Exhaust it in one call into C. While the list is held, another thread could not resize a tuple that it builds."""
+    return itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+
+
+def _all_modules() -> list[Any]:
+    classes = {found for found in set(map(type, _all_objects())) if issubclass(found, import_module("torch").nn.Module)}
+    objects, again = itertools.tee(_all_objects())
+    return list(itertools.compress(objects, map(classes.__contains__, map(type, again))))
 
 
 def shards_in(content: Any) -> str:
@@ -63,12 +74,13 @@ def as_state_dicts(content: Any) -> Any:
     return type(content)(map(as_state_dicts, content)) if type(content) in (list, tuple) else content
 
 
-def is_finite(saved: Any, source: Any) -> bool:
+def is_finite(saved: Any) -> bool:
     """Looks at every array that saving would write. Masks and running extremes may be infinite by design."""
-    torch = import_module("torch")
-    modules = [part for part in _parts_of(source) if isinstance(part, torch.nn.Module)]
-    buffers = {found.data_ptr() for module in modules for found in module.buffers(recurse=False) if not found.is_sparse}
-    parameters = {found.data_ptr() for module in modules for found in module.parameters(recurse=False)}
+    torch, modules = (
+        import_module("torch"),
+        _all_modules(),
+    )  # a state_dict does not say which of its tensors are trained
+    buffers, parameters = _addresses_in(modules, "_buffers"), _addresses_in(modules, "_parameters")
     for array in _arrays_in(saved):
         tensor = array.detach() if torch.is_tensor(array) else torch.tensor(array.copy())
         tensor = tensor._values() if tensor.is_sparse else tensor
@@ -80,6 +92,14 @@ def is_finite(saved: Any, source: Any) -> bool:
         if tensor.isnan().any() or not (is_scalar or (tensor.isfinite() | (is_mask & (tensor == -math.inf))).all()):
             return False
     return True
+
+
+def _addresses_in(modules: Sequence[Any], kind: str) -> set[int]:
+    addresses = set()
+    for tensor in [tensor for module in modules for tensor in vars(module).get(kind, {}).values()]:
+        with debug.ignoring(Exception):  # it is None, sparse or not yet made
+            addresses.add(tensor.data_ptr())
+    return addresses
 
 
 def _arrays_in(content: Any) -> list[Any]:

@@ -21,6 +21,7 @@ LOADED = "loaded"  # read before that
 # Many programs save again just after they have resumed, or repeat a step. Neither is progress.
 FIRST_STEPS = 2
 MAX_SERIES = 200
+CLOCK_SLACK = 2.0  # file systems round their times, and a file server has a clock of its own
 # TensorFlow names and renames its files in native code, so all its checkpoints are one series.
 TENSORFLOW = "tensorflow"
 

@@ -19,7 +19,6 @@ from hvdsafe.util import debug, threads
 from hvdsafe.util.text import duration, shorten
 
 _LOOK_PERIOD = 0.25
-_CLOCK_SLACK = 2.0  # file systems round their times, and a file server has a clock of its own
 _COLLECTIVE_MODULES = ("hvdsafe.", "horovod", "tensorflow", "torch.distributed", "torch.nn", "torch._")
 
 
@@ -66,8 +65,7 @@ class Saving(checkpoints.Listener):
         if self._has_saved_natively or "://" in returned or any(map(os.path.exists, self._files.copy())):
             return True
         with debug.ignoring(OSError, ValueError):
-            found = glob.glob(glob.escape(returned) + "*") + glob.glob(glob.escape(returned) + "/*") if returned else []
-            return any(os.stat(path).st_mtime > self._began_on - _CLOCK_SLACK for path in found)
+            return any(os.stat(path).st_mtime > self._began_on - saves.CLOCK_SLACK for path in _files_at(returned))
         return False
 
     def on_write(self, path: str) -> None:
@@ -92,6 +90,15 @@ class Saving(checkpoints.Listener):
         if any(frame.f_code.co_filename.endswith("distributed/_functional_collectives.py") for frame in frames):
             call = "a collective of DTensor"
         return _entered(call, frames) if call else ""
+
+
+def _files_at(path: str) -> list[str]:
+    """Returns the files with this prefix, and those in this folder and its subfolders that are no logs."""
+    if not path:
+        return []
+    inside = glob.glob(glob.escape(path) + "/*") + glob.glob(glob.escape(path) + "/*/*")
+    kept = [found for found in inside if saves.may_hold_state(os.path.basename(found))]
+    return list(filter(os.path.isfile, glob.glob(glob.escape(path) + "*") + kept))
 
 
 def _entered(collective: str, innermost_first: Iterable[FrameType]) -> str:

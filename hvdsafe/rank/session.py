@@ -320,7 +320,7 @@ class Session(endings.Listener):
                 self._protection.share_connection_to_launcher()
             if self._protection.is_active and self._protection.responder.wrapped_up.is_set():
                 # The launcher would answer this rank's exit by killing the others, which may be saving.
-                linux.pause_after_python(self.options.exit_timeout + _VERDICT_WAIT)
+                linux.pause_after_python(max(self.options.exit_timeout, self.options.busy_timeout) + _VERDICT_WAIT)
 
 
 def _options_from(given: Mapping[str, Any]) -> Options:

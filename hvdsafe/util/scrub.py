@@ -13,9 +13,13 @@ from typing import Any
 _HIDDEN = "..."
 # Also as repr() spells them, since the text of some exceptions is one.
 _TERMINAL_CODE = re.compile(r"(?:\x1b|\\x1b)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\(B)")
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]{0,30}://)(\S+)")
+_SCHEME = r"[A-Za-z][A-Za-z0-9+]{0,30}://"
+# The first takes a whole word, since a password or query may hold a URL. The second takes each URL that is left in it.
+_URLS = (re.compile(rf"({_SCHEME})(\S+)"), re.compile(rf"({_SCHEME})((?:(?!{_SCHEME})\S)+)"))
+_PASSWORD_AS_PORT = re.compile(r"(?<=nonnumeric port: ['\"])\S+")  # how urllib refuses a URL with a login
 _PATH_OF_A_REQUEST = re.compile(r"(?<=with url: )/\S+")  # urllib3 names the host apart
 _QUERY = re.compile(r"(?<=\?)[\w%.-]+=\S+")
+_END_OF_PATH = re.compile(r"[?#]|;(?=\w+=|\.\.\.)|$")
 _PUNCTUATION = "'\")]}>,;."
 _HOST = re.compile(r"(\[[\w:.%]*\]|[^:]*)(:\d*)?")
 # Under these, the host and the path say where data is. Under others, such as Apprise's, they may be the token.
@@ -39,10 +43,15 @@ def hide_in_full(urls: Iterable[str]) -> None:
 def text(given: str) -> str:
     if "\x1b" in given or "\\x1b" in given:
         given = _TERMINAL_CODE.sub("", given)
+    if ":\\/\\/" in given:  # JSON may escape slashes
+        given = given.replace("\\/", "/")
+    if "nonnumeric port" in given:
+        given = _PASSWORD_AS_PORT.sub(_HIDDEN, given)
     if "://" in given:
         for url in tuple(_known_urls):
             given = given.replace(url, f"{url.partition('://')[0]}://{_HIDDEN}")
-        given = _URL.sub(lambda url: url[1] + _after_the_scheme(url[1], url[2]), given)
+        for pattern in _URLS:
+            given = pattern.sub(lambda url: url[1] + _after_the_scheme(url[1], url[2]), given)
     if "with url: /" in given:
         given = _PATH_OF_A_REQUEST.sub(lambda path: _without_tokens(path[0]), given)
     if "?" in given:
@@ -71,7 +80,7 @@ def _split_off_punctuation(word: str) -> tuple[str, str]:
 def _after_the_scheme(scheme: str, word: str) -> str:
     rest, punctuation = _split_off_punctuation(word)
     login, at, rest = rest.rpartition("@")  # the last one, since a password may hold any character
-    place, mark = re.split(r"[?#]", rest)[0], re.search(r"[?#]|$", rest)
+    place, mark = _END_OF_PATH.split(rest)[0], _END_OF_PATH.search(rest)
     host, slash, path = place.partition("/")
     is_web = bool(_WEB_SCHEME.fullmatch(scheme))
     # After a ? the @ may be the query's, and a host with a bad port is a login that was cut short.

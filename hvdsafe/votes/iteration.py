@@ -229,9 +229,11 @@ class _Source:
             slot.finish(outer)
 
     def put_back(self, batch: Any) -> None:
-        """Only an iterator is known to go on where it was. Any other iterable starts again in the next loop."""
-        if batch is not _END and self._iterator is self._batches:
-            leftovers.keep(self._batches, batch)
+        """Keeps the batch for the next loop, if that will go on where this one has ended."""
+        if batch is not _END and leftovers.only_goes_forward(self._batches, self._iterator):
+            leftovers.keep(self._iterator, batch)
+        self._iterator = None
+        leftovers.forget_abandoned()
 
 
 def _raise_errors(source: _Source, agreed: Agreement) -> None:

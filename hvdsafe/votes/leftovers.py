@@ -10,6 +10,21 @@ _batches: dict[int, Any] = {}  # by the id of the iterator
 _held: dict[int, object] = {}  # iterators that take no weak reference, so that their ids stay theirs
 
 
+def _return_self(self: object) -> object:
+    return self
+
+
+def only_goes_forward(batches: object, iterator: object) -> bool:
+    """Returns whether `iterator`, which `iter(batches)` has given, is known not to start again at the next `iter`.
+
+    A generator or a built-in iterator cannot. Many loaders written in Python rewind theirs in `__iter__`.
+    """
+    if not hasattr(getattr(type(iterator), "__next__", None), "__code__"):
+        return True
+    code = getattr(getattr(type(batches), "__iter__", None), "__code__", None)
+    return code is not None and code.co_code == _return_self.__code__.co_code
+
+
 def keep(iterator: object, batch: Any) -> None:
     _batches[id(iterator)] = batch
     try:

@@ -36,6 +36,7 @@ def test_a_failed_rank_s_threads_exit_handlers_and_uploader_finish_after_the_rep
     ("failure", "where", "cause", "status"),
     [
         ("raise", "section", "exception", 1),
+        ("raise", "compressing", "exception", 1),
         ("abort", "thread", "requested", 75),
         ("kill", "loop", "crash", killed_by(9)),
     ],
@@ -44,6 +45,13 @@ def test_another_rank_s_save_finishes(jobs, failure, where, cause, status):
     outcome = jobs.run_program(*RUN, *victim("harmed.fails_while_another_saves", failure, where))
     assert_ended(outcome, cause, [1], status)
     assert size_of(jobs, "saved") == 2_500_000
+
+
+@pytest.mark.slow
+def test_a_failed_rank_outlives_a_save_in_a_section_that_is_far_longer_than_exit_timeout(jobs):
+    outcome = jobs.run("harmed.fails_while_another_saves", "raise", "section", 300, exit_timeout=2)
+    assert_ended(outcome, "exception", [1], 1)
+    assert size_of(jobs, "saved") == 30_000_000
 
 
 @pytest.mark.parametrize(("how", "reason"), [("blocks", "has shown no work for 3s"), ("writes", "exit_timeout is 3s")])

@@ -86,7 +86,7 @@ def test_weights_that_are_ruined_or_not_yet_the_roots_do_not_become_the_latest_c
 
 
 def test_a_function_that_writes_nothing_has_not_saved(jobs):
-    outcome = jobs.run("unattended.is_rescued", "hang", "idles", "returns an old path", ranks=4)
+    outcome = jobs.run("unattended.is_rescued", "hang", "idles", "returns the folder of its log", ranks=4)
     rescue = assert_ended(outcome, "stuck", [0])["rescue"]
     assert [tried["outcome"] for tried in rescue["attempts"]] == ["unconfirmed", "unconfirmed", "saved"], outcome.log
 

@@ -20,6 +20,13 @@ URLS = [
     "https://api.telegram.org/bot123456:AAE-SECRET-0123456789/sendMessage",
     "https://any.example/v1/0a1b2c3d4eSECRET5f6a",
     "slack://SECRET/SECRET",
+    '{"data":"s3://b/x","hook":"https://hooks.slack.com/services/T0/B0/SECRET"}',
+    "https://a.example/x,tgram://123456:SECRET/99",
+    "s3://b,slack://T1/B1/SECRET",
+    "https://a.example/x?next=https://b.example&sig=SECRET",
+    r"https:\/\/bob:SECRET@data.example\/x",
+    "https://data.example/x;password=SECRET",
+    "InvalidURL: nonnumeric port: 'SECRET@data.example'",
     "HTTPSConnectionPool(host='a.example', port=443): Max retries exceeded with url: /services/SECRET?k=SECRET",
     "https://bob:\x1b[1mSECRET\x1b[0m@data.example",
 ]

@@ -73,3 +73,10 @@ def test_a_section_that_writes_has_its_own_limit():
 
 def test_a_native_thread_that_spins_does_not_hold_up_an_exit():
     assert wait_for(Doer(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
+
+
+@pytest.mark.parametrize(("doer", "place"), [(main(COMPUTES), "python"), (child(waits_for_disk=True), "allreduce")])
+def test_a_file_that_is_still_open_shows_a_save_that_writes_no_bytes_for_now(doer, place):
+    work = UnfinishedWork(0.0, exit_timeout=300)
+    found = [work.judge(now, state(0, now, place), [doer], "ck.tmp") for now in range(1, 60)]
+    assert all(one is not None and one.what and not one.given_up for one in found)

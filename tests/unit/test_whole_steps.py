@@ -41,7 +41,8 @@ def test_shown_to_be_whole(story):
 @pytest.mark.parametrize(
     "story",
     ["a", "step allreduce", "allreduce allreduce", "barrier", "step a barrier", "step a a", "step a b", "a b a b",
-     "a a b a a", "step a buffers", "step local compiled", "compiled local compiled", "step a agree", "next a b"],
+     "a a b a a", "step a buffers", "step local compiled", "compiled local compiled", "step a agree", "next a b",
+     "next a agree", "next a agree b", "keras a agree", "agree a agree b agree a agree"],
 )  # fmt: skip
 def test_not_shown_to_be_whole(story):
     assert not is_whole_at_the_last(story.split())

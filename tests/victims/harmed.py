@@ -16,7 +16,7 @@ import common
 from common import LONG, rank, tell, train
 
 import hvdsafe
-from hvdsafe.drill.faults import block_for_ever
+from hvdsafe.drill.faults import block_for_ever, compute
 
 URLS = (
     "https://bob:LOGINSECRET@data.invalid/x?sig=QUERYSECRET s3://AKIA:ab/SLASHSECRET@bucket/x "
@@ -42,7 +42,7 @@ def raises_with_work_to_do():
     train()
 
 
-def fails_while_another_saves(failure, where):
+def fails_while_another_saves(failure, where, chunks=25):
     common.get_going()
     if rank == 1:
         common.wait_for("writing")
@@ -53,9 +53,14 @@ def fails_while_another_saves(failure, where):
         raise ValueError("a bad batch")
     if where == "thread":
         threading.Thread(target=write_slowly, args=["saved"], daemon=True).start()
+    elif where == "compressing":
+        with open("saved", "wb") as file:
+            common.touch("writing")
+            compute(3)
+            file.write(bytes(2_500_000))
     else:
         with hvdsafe.section("save", timeout="1h") if where == "section" else contextlib.nullcontext():
-            write_slowly("saved")
+            write_slowly("saved", int(chunks))
     train()
 
 
@@ -168,8 +173,31 @@ def closes_all_descriptors():
     tell("bytes:", sum(map(os.path.getsize, names)))
 
 
+class Lasting:
+    def __init__(self):
+        self._numbers = itertools.count()
+
+    def __iter__(self):
+        return self._numbers
+
+
+class Counting(Lasting):
+    def __iter__(self):
+        """It stays where it is."""
+        return self
+
+    def __next__(self):
+        return next(self._numbers)
+
+
+class Rewinding(Counting):
+    def __iter__(self):
+        self._numbers = itertools.count()
+        return self
+
+
 def takes_from_a_lasting_stream():
-    def take(stream, stop, makes_a_new_loop):
+    def take(stream, stop, makes_a_new_loop, expected=range(9)):
         seen, batches = [], hvdsafe.iterate(stream)
         for _ in range(3):
             batches = hvdsafe.iterate(stream) if makes_a_new_loop else batches
@@ -177,14 +205,17 @@ def takes_from_a_lasting_stream():
                 seen.append(batch)
                 if index == 2 and stop(batches):
                     break
-        assert seen == list(range(9)), seen
-        return next(stream)
+        assert seen == list(expected), seen
+        return next(iter(stream))
 
     common.init()
     stops = (lambda _: rank == 0, lambda batches: batches.stop() if rank == 1 else None)
     for stop, makes_a_new_loop in itertools.product(stops, (False, True)):
         take(itertools.count(), stop, makes_a_new_loop)
         take((number for number in range(99)), stop, makes_a_new_loop)
+        take(Lasting(), stop, makes_a_new_loop)
+        take(Counting(), stop, makes_a_new_loop)
+        take(Rewinding(), stop, makes_a_new_loop, expected=[0, 1, 2] * 3)
     assert take(itertools.count(), lambda batches: batches.stop(), False) == 9
     tell("no batch was lost")
 

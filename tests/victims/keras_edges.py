@@ -9,6 +9,7 @@ import horovod.tensorflow.keras as hvd
 import numpy as np
 import pytest
 import tensorflow as tf
+from horovod.tensorflow import allreduce
 
 import hvdsafe
 
@@ -93,11 +94,33 @@ class PartlyOwnLoss(keras.Sequential):
         return self.get_metrics_result()
 
 
+class InsideItsTape(keras.Sequential):
+    def train_step(self, batch):
+        with tf.GradientTape(persistent=True) as tape:
+            gradients = tape.gradient(self.compute_loss(*batch, self(batch[0])), self.trainable_variables)
+        self.optimizer.apply_gradients(zip(map(allreduce, gradients), self.trainable_variables))
+        return self.get_metrics_result()
+
+
+class InsideAnotherTape(keras.Sequential):
+    def train_step(self, batch):
+        kernel, bias = self.trainable_variables
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                loss = self.compute_loss(*batch, self(batch[0]))
+            of_bias = inner.gradient(loss, bias)
+        self.optimizer.apply_gradients([(outer.gradient(loss, kernel), kernel), (of_bias, bias)])
+        return self.get_metrics_result()
+
+
 def a_loss_from_anywhere_has_the_weight():
-    expected, model = new_model(), new_model(kind=PartlyOwnLoss)
-    for one in (expected, model):
-        hvdsafe.keras.fit(one, first_batches(4, 1), until="longest")
-    np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+    expected, *models = (new_model(kind=kind) for kind in (keras.Sequential, PartlyOwnLoss, InsideItsTape))
+    hvdsafe.keras.fit(expected, first_batches(4, 1), until="longest")
+    for model in models:
+        hvdsafe.keras.fit(model, first_batches(4, 1), until="longest")
+        np.testing.assert_allclose(model.get_weights()[0], expected.get_weights()[0], rtol=1e-5)
+    with np.testing.assert_raises_regex(hvdsafe.UsageError, "any other tape"):
+        hvdsafe.keras.fit(new_model(kind=InsideAnotherTape), first_batches(4, 1), until="longest")
 
 
 class Largest(keras.metrics.Metric):

@@ -105,6 +105,10 @@ def checks_values():
     model.register_buffer("mask", torch.full((2, 2), -math.inf).triu(1))
     hvdsafe.savers.torch({"nets": {"a": model}, "best": torch.tensor(math.inf)}, "saved.pt")(WHOLE)
     assert set(torch.load("saved.pt")["nets"]["a"]) == {"weight", "bias", "mask"}
+    hvdsafe.savers.torch(model.state_dict, "saved.pt")(WHOLE)
+    model.scale = nn.Parameter(torch.tensor(math.inf))
+    with pytest.raises(ValueError, match="NaN or infinite"):
+        hvdsafe.savers.torch(model.state_dict, "saved.pt")(WHOLE)
     tell("all values are checked")
 
 

@@ -58,8 +58,12 @@ def is_rescued(how, *troubles):
         trouble = troubles[rank - 1] if rank <= len(troubles) else ""
         if trouble == "raises":
             raise OSError("the disk is full")
-        if trouble in ("idles", "returns an old path"):
-            return None if trouble == "idles" else os.__file__
+        if trouble == "idles":
+            return None
+        if trouble == "returns the folder of its log":
+            os.makedirs("out", exist_ok=True)
+            common.touch("out/train.log")
+            return "out"
         time.sleep(3600 if trouble == "hangs" else 1.5)  # longer than Open MPI leaves the peers of a dead rank
         common.touch(f"saved-by-{rank}")
         return f"saved-by-{rank}"

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from typing import Callable
 
 import psutil
 
 from hvdsafe.diagnosis.unfinished import Doer, UnfinishedWork
 from hvdsafe.link.control import Control
+from hvdsafe.model import saves
 from hvdsafe.model.evidence import Evidence
 from hvdsafe.model.messages import AskWaits, PythonWorker, Waits
 from hvdsafe.model.state import Phase
@@ -18,6 +20,7 @@ from hvdsafe.monitor.descendants import Descendants, name_of
 from hvdsafe.monitor.watch import procfs, tcp
 from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.util import debug, threads
+from hvdsafe.util.text import shorten
 
 _PATIENCE = 0.3  # for the search for orphans, and for the rank's answer; the last results stand in
 
@@ -44,8 +47,19 @@ class LastWork:
             doers = [doer._replace(done=doer.done.since(before.get(doer.id, Counters()))) for doer in totals]
             with debug.ignoring(OSError):
                 doers = self._with_sockets(doers)
+            open_file = threads.run_within("files", _PATIENCE, self._open_file) or ""
             self._looked_at = self._clock()
-            return Evidence(unfinished=self._work.judge(self._looked_at, self._watcher.state, doers))
+            return Evidence(unfinished=self._work.judge(self._looked_at, self._watcher.state, doers, open_file))
+
+    def _open_file(self) -> str:
+        """Returns a file that may be a checkpoint, and that the rank has written to since its last progress."""
+        stepped_on = time.time() - (time.monotonic() - self._watcher.tracker.stepped_at)
+        for file in psutil.Process(self._watcher.state.pid).open_files():
+            is_output = file.fd > 2 and file.mode in ("w", "w+", "r+") and not file.path.startswith("/dev/")
+            may_be_a_save = is_output and saves.may_hold_state(file.path)
+            if may_be_a_save and os.stat(file.path).st_mtime > stepped_on - saves.CLOCK_SLACK:
+                return shorten(file.path, 200)
+        return ""
 
     def _threads(self) -> list[Doer]:
         state, found = self._watcher.state, []
