@@ -15,8 +15,9 @@ import tensorflow as tf
 from mpi4py import MPI
 
 import hvdsafe
-from hvdsafe.frameworks import hooks, tf_graphs
-from hvdsafe.frameworks.tf_hooks import _UNREAD_CALL
+from hvdsafe.adapters import hooks
+from hvdsafe.adapters.tensorflow import tf_graphs
+from hvdsafe.adapters.tensorflow.tf_hooks import _UNREAD_CALL
 
 ROUNDS = 100
 

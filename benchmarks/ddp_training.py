@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import hvdsafe
 from benchmarks.monitor import helpers, own_threads_cpu, process_cpu
-from hvdsafe.frameworks import hooks
+from hvdsafe.adapters import hooks
 
 WARM_UP, BLOCK, SECONDS = 100, 5, 40
 HOOKED = (dist.ProcessGroup, dist.Work, dist.Reducer, dist, torch.autograd, _BaseDataLoaderIter)

@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import hvdsafe
-from hvdsafe.launcher import rank_and_size
+from hvdsafe.launchers.launcher import rank_and_size
 
 STEPS = 30
 style, faults = sys.argv[1], json.loads(sys.argv[2])

@@ -26,7 +26,7 @@ from hvdsafe.model.messages import About, Collect, Configure, Connect, Depth, Hu
 from hvdsafe.model.state import Doing, Limit, Pace, RankState, Work
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.lead.leader import Leader
-from hvdsafe.monitor.lead.outlet import Outlet
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.options import Options
 from hvdsafe.util.text import pack_ranks
 
@@ -134,8 +134,8 @@ def main(size):
         settings = Configure(Options(warn_after=float("inf"), dir=base), About(), None)
         assignment = Assignment(0, size, "job", settings, is_linked=True)
         folder = store.JobFolder(Path(base), "job")
-        outlet = Outlet(lambda: assignment, list, lambda: node.post(bool))
-        leader = Leader(node, outlet, lambda: assignment, clock)
+        output = Output(lambda: assignment, list, lambda: node.post(bool))
+        leader = Leader(node, output, lambda: assignment, clock)
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
 

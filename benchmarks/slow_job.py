@@ -10,7 +10,7 @@ import time
 from types import SimpleNamespace
 
 import hvdsafe
-from hvdsafe.launcher import rank_and_size
+from hvdsafe.launchers.launcher import rank_and_size
 
 DEFAULTS = {
     "style": "mpi",  # or eager, function, keras, session, torch

@@ -22,7 +22,8 @@ from tensorflow.python.eager.context import Context
 
 import hvdsafe
 from benchmarks.monitor import helpers, own_threads_cpu, process_cpu
-from hvdsafe.frameworks import hooks, tf_graphs, tf_hooks
+from hvdsafe.adapters import hooks
+from hvdsafe.adapters.tensorflow import tf_graphs, tf_hooks
 
 WARM_UP, STEPS = 200, 1800
 

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hvdsafe import keras as keras
     from hvdsafe import savers as savers
+    from hvdsafe.adapters.tensorflow.tensorflow import filler_like, session_batches
     from hvdsafe.errors import CudaError, CudaTimeout, Error, MismatchError, OptionError, PeerError, UsageError
-    from hvdsafe.frameworks.tensorflow import filler_like, session_batches
-    from hvdsafe.rank.callbacks import Abort, on_abort
+    from hvdsafe.model.verdict import Abort
+    from hvdsafe.rank.callbacks import on_abort
     from hvdsafe.rank.lifecycle import abort, init, protect, shutdown
     from hvdsafe.rank.marks import cuda_synchronize, section, step
-    from hvdsafe.rank.rescuer import Rescue, rescue
+    from hvdsafe.rescuing.rescuer import Rescue, rescue
     from hvdsafe.votes.iteration import Epoch, Iteration, iterate
     from hvdsafe.votes.voting import Agreement, agree, barrier
 
@@ -29,8 +30,8 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = (
-    "errors", "rank.lifecycle", "rank.marks", "rank.callbacks", "rank.rescuer", "votes.iteration", "votes.voting",
-    "frameworks.tensorflow",
+    "errors", "rank.lifecycle", "rank.marks", "rank.callbacks", "rescuing.rescuer", "votes.iteration", "votes.voting",
+    "adapters.tensorflow.tensorflow",
 )  # fmt: skip
 _MODULES = ("keras", "savers")
 

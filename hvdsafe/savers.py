@@ -15,10 +15,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable
 
+from hvdsafe.adapters.torch import torch_state
 from hvdsafe.errors import UsageError
-from hvdsafe.frameworks import torch_state
-from hvdsafe.rank.rescuer import Rescue
-from hvdsafe.record.gate import gate
+from hvdsafe.rescuing.gate import gate
+from hvdsafe.rescuing.rescuer import Rescue
 from hvdsafe.util import debug
 
 __all__ = ["checkpoint", "keras", "torch"]

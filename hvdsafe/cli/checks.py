@@ -18,12 +18,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
-from hvdsafe import __version__, launcher
+from hvdsafe import __version__
+from hvdsafe.adapters import hooks
 from hvdsafe.diagnosis.roles import Role
-from hvdsafe.frameworks import hooks
 from hvdsafe.jobdir import requests
 from hvdsafe.jobdir.requests import Kind
 from hvdsafe.jobdir.store import JobFolder
+from hvdsafe.launchers import horovodrun, launcher
 from hvdsafe.options import Options, resolve
 from hvdsafe.util import linux, spawn
 from hvdsafe.util.text import name_ranks
@@ -110,7 +111,7 @@ def nvml() -> None:
 
 def horovod() -> None:
     import hvdsafe
-    from hvdsafe.backends import horovod as backend
+    from hvdsafe.adapters.horovod import horovod_backend as backend
 
     try:
         backend.version()
@@ -121,13 +122,13 @@ def horovod() -> None:
     parts = [name for name in ("mpi", "gloo", "nccl", "cuda") if getattr(hvd, f"{name}_built", bool)()]
     tell("horovod", OK, f"{hvd.__name__} {sys.modules['horovod'].__version__}, built with {', '.join(parts).upper()}")
     _check_frameworks()
-    if hvd.mpi_built() and not launcher.uses_gloo() and not _mpi_fits():
+    if hvd.mpi_built() and not horovodrun.uses_gloo() and not _mpi_fits():
         return
     _check_job("horovod", hvd.rank, hvd.size)
 
 
 def torch() -> None:
-    from hvdsafe.frameworks import torch_collectives
+    from hvdsafe.adapters.torch import torch_collectives
 
     try:
         import torch.distributed as dist
@@ -161,8 +162,8 @@ def _check_job(backend: str, rank: Callable[[], int], size: Callable[[], int]) -
 
 
 def _check_frameworks() -> None:
-    from hvdsafe.backends import horovod as backend
-    from hvdsafe.frameworks import keras_3
+    from hvdsafe.adapters.horovod import horovod_backend as backend
+    from hvdsafe.adapters.tensorflow import keras_3
 
     frameworks = backend.import_all_frameworks()
     _check_versions(frameworks)
@@ -187,7 +188,7 @@ def _check_hooks(wanted: Sequence[hooks.Hook]) -> None:
 
 
 def _mpi_fits() -> bool:
-    from hvdsafe.backends import horovod as backend
+    from hvdsafe.adapters.horovod import horovod_backend as backend
 
     def libraries() -> set[str]:
         return set(re.findall(r"/\S*/libmpi(?:ch|_cray|_ibm)?\.so\S*", Path("/proc/self/maps").read_text()))

@@ -11,11 +11,11 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 
-from hvdsafe import launcher
 from hvdsafe.cli.checks import HOST_CHECKS, OK, PREFIX, PROBLEM
 from hvdsafe.drill.launch import installed_backend
 from hvdsafe.errors import UsageError
 from hvdsafe.events import delivery, event
+from hvdsafe.launchers import launcher, mpich, torchrun
 from hvdsafe.options import Options, resolve
 from hvdsafe.util import debug
 from hvdsafe.util.text import printable
@@ -32,7 +32,7 @@ _IF_IT_FAILS = {
 
 def run_check(name: str, seconds: float) -> Iterator[dict[str, str]]:
     with tempfile.TemporaryFile("a+") as output:
-        pmi = launcher.pmi_socket()
+        pmi = mpich.pmi_socket()
         command = [sys.executable, "-m", "hvdsafe.cli.checks", name]
         check = subprocess.Popen(command, stdout=output, stderr=output, pass_fds=[] if pmi is None else [pmi])
         with debug.ignoring(subprocess.TimeoutExpired):
@@ -71,7 +71,7 @@ def main(given: argparse.Namespace) -> int:
     if given.notify:
         findings = list(send_test_event(options)) if rank == 0 else []
     else:
-        backend = given.backend or ("torch" if launcher.is_under_torchrun() else installed_backend())
+        backend = given.backend or ("torch" if torchrun.is_in_use() else installed_backend())
         findings = [
             finding for name in (*HOST_CHECKS, backend) for finding in run_check(name, _LIMITS.get(name, _LIMIT))
         ]

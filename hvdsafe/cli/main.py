@@ -125,7 +125,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def main(words: Sequence[str] | None = None) -> int:
     given = _parse(list(sys.argv[1:] if words is None else words))
-    command = importlib.import_module(f"hvdsafe.cli.{given.command}")
+    command = importlib.import_module(
+        "hvdsafe.retry.command" if given.command == "retry" else f"hvdsafe.cli.{given.command}"
+    )
     try:
         if given.command != "run":
             if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in any locale

@@ -12,12 +12,13 @@ from hvdsafe.diagnosis import busy, deadlines
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.errors import FileError, UsageError
-from hvdsafe.jobdir import history, snapshots, store
+from hvdsafe.jobdir import snapshots, store
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import Limits, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
-from hvdsafe.report import attempts, build, render
+from hvdsafe.report import build, render
 from hvdsafe.report.build import Report
+from hvdsafe.retry import history, history_text
 from hvdsafe.util import codec
 from hvdsafe.util.text import duration
 
@@ -26,7 +27,7 @@ def main(given: argparse.Namespace) -> int:
     path = locate(Path(given.path) if given.path else None)
     if path.match(history.PATTERN):
         found = history.read(path)
-        print(json.dumps({"retry": codec.encode(found)}) + "\n" if given.json else attempts.show(found), end="")
+        print(json.dumps({"retry": codec.encode(found)}) + "\n" if given.json else history_text.show(found), end="")
         return 0
     try:
         report = assemble(path) if path.is_dir() else store.read_report(path)
@@ -52,7 +53,7 @@ def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
         return json.dumps({**report, "ranks": entries, **({"retry": codec.encode(retried)} if retried else {})}) + "\n"
     if given.rank is not None:
         return render.one_rank(report, given.rank)
-    shown_history = "\n" + attempts.show(retried) if retried else ""
+    shown_history = "\n" + history_text.show(retried) if retried else ""
     if given.full or path.is_dir():
         return render.in_full(report) + shown_history
     # The latest report may be an old job's.

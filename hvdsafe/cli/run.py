@@ -8,11 +8,12 @@ import sys
 from typing import Callable
 
 from hvdsafe.errors import UsageError
-from hvdsafe.launcher import TORCHRUN_NAMES
+from hvdsafe.launchers import torchrun
 from hvdsafe.options import Options, resolve
-from hvdsafe.rank import restarts, stand_in
+from hvdsafe.rank import restarts
 from hvdsafe.rank.endings import note_exit_status
 from hvdsafe.rank.lifecycle import protect_at_once
+from hvdsafe.supervisor import start
 from hvdsafe.util import debug
 
 
@@ -25,7 +26,7 @@ def prepare(words: list[str]) -> Callable[[], object]:
     target = sys.argv[0]
     if target.startswith("-"):
         raise UsageError(f"run takes no option '{target}'. Set options in the environment, as in HVDSAFE_TIMEOUT=10m.")
-    if os.path.basename(target) in TORCHRUN_NAMES:
+    if os.path.basename(target) in torchrun.COMMANDS:
         raise UsageError(f"{target} starts the ranks, so it comes first, as in: torchrun ... -m hvdsafe run train.py")
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
@@ -33,9 +34,10 @@ def prepare(words: list[str]) -> Callable[[], object]:
     # Unnamed threads take the process's name, and the program's must not pass for hvdsafe's in a report.
     with debug.ignoring(OSError), open("/proc/self/comm", "w") as name:
         name.write(os.path.basename(sys.executable))
-    if stand_in.is_needed() and Options(**resolve({})).enabled:
+    options = Options(**resolve({}))
+    if options.enabled:
         with debug.ignoring(OSError):  # the launcher then ends the job as soon as a rank dies
-            stand_in.become_its_child()
+            start.supervise(options.read_stderr)
     if protect_at_once():
         restarts.keep_protected(None if is_module else target)
     with debug.ignoring(FileNotFoundError):  # Python also does without a working directory that is gone

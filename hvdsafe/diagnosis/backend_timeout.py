@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import signal
 
 from hvdsafe.diagnosis import certain, deadlines
 from hvdsafe.diagnosis.blame import raised_in_its_last_collective
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
+from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import NEVER, Failure, Phase, Process, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import name_ranks
 
-# As Gloo, NCCL, Work.wait, monitored_barrier and PyTorch's stores put it. A DataLoader has a timeout too.
-_TIMED_OUT = re.compile(
-    r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out!|failed to pass monitoredBarrier"
-    r"|Application timeout caused"
-    r"|Dist(Store|Network)Error.*[Tt]imed? ?out|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
-)
-
 
 def was_aborted_for_waiting(state: RankState) -> bool:
-    """NCCL's watchdog raises nothing. It aborts the process, and its message may go to a log that we cannot read."""
+    """Returns whether the backend's own watchdog has killed the rank."""
+    # That of NCCL raises nothing, and its message may go to a log that we cannot read.
     process = state.process
     was_aborted = state.dead and process.status in (None, -signal.SIGABRT) and not process.oom_killed
     # Its clock starts as the collective is queued, and the program may run on for a while after that.
@@ -32,10 +26,10 @@ def was_aborted_for_waiting(state: RankState) -> bool:
 
 def _gave_up(job: Job, state: RankState) -> bool:
     """For a job in which some rank has failed."""
-    if _TIMED_OUT.search(state.trouble.failure_text) or was_aborted_for_waiting(state):
+    if Signature.BACKEND_TIMEOUT.is_in(state.trouble.failure_text) or was_aborted_for_waiting(state):
         return True
     # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
-    has_caught_it = raised_in_its_last_collective(state) and bool(_TIMED_OUT.search(state.trouble.last_error))
+    has_caught_it = raised_in_its_last_collective(state) and Signature.BACKEND_TIMEOUT.is_in(state.trouble.last_error)
     return has_caught_it and any(lag.is_behind for lag in job.lags.values())
 
 
@@ -44,7 +38,9 @@ def gave_up_waiting(job: Job) -> Verdict | None:
     quitters = [state for state in job.states if _gave_up(job, state)] if failing else []
     if not quitters:
         return None
-    waiters = {state.rank for state in job.states if state.trouble.failure is Failure.ECHO}.union(ranks_of(quitters))
+    waiters = {state.rank for state in job.states if state.trouble.failure is Failure.PEER_ERROR}.union(
+        ranks_of(quitters)
+    )
     troubled = [state for state in failing if state.rank not in waiters]
     if not all(map(certain.was_interrupted, troubled)) or any(map(_was_told_to_end, quitters)):
         return None

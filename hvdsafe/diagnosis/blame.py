@@ -53,10 +53,8 @@ def blame(job: Job, candidates: Sequence[RankState], why: str) -> Verdict:
 
 
 def _blame_derailed(job: Job, candidates: Sequence[RankState]) -> Verdict | None:
-    """A rank that has caught an error and gone on to another collective has left the rest behind in theirs.
-
-    That holds whatever Horovod says, whose first warnings name only one of the two sides as missing.
-    """
+    """Blames the ranks that have caught an error and gone on to another collective than the rest."""
+    # That holds whatever Horovod says, whose first warnings name only one of the two sides as missing.
     caught = [state for state in candidates if state.trouble.last_error]
     rest = [state for state in candidates if not state.trouble.last_error]
     if not caught or not rest or not all(state.work.collective and not state.finished for state in candidates):

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from hvdsafe.diagnosis.blame import blame_mismatch, raised_in_its_last_collective
 from hvdsafe.diagnosis.roles import Job, Role, how_far
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.state import ASKED_TO_END, NEVER, Doing, Failure, Phase, RankState
+from hvdsafe.model.state import NEVER, Doing, Failure, Phase, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
+from hvdsafe.util.linux import ASKED_TO_END
 from hvdsafe.util.text import name_ranks, ranks_do
 
 _INTERRUPTED_STATUSES = {status for number in ASKED_TO_END for status in (-number, 128 + number)}
@@ -168,21 +169,23 @@ def different_votes(job: Job) -> Verdict | None:
 
 
 def early_exit(job: Job) -> Verdict | None:
-    echoing = [state for state in job.states if state.trouble.failure is Failure.ECHO]
-    finished = [state for state in job.states if state.finished and state.trouble.failure is not Failure.ECHO]
+    with_peer_errors = [state for state in job.states if state.trouble.failure is Failure.PEER_ERROR]
+    finished = [state for state in job.states if state.finished and state.trouble.failure is not Failure.PEER_ERROR]
     gone = [state for state in finished if not died_violently(state)]
     if not gone:
-        # Only echoes, and no sign of their source: the first of them is all there is to show.
-        first = min(echoing, key=lambda state: (state.trouble.failed_at, state.trouble.failure_text), default=None)
+        # Only errors about a peer, and no sign of that peer: the first of them is all there is to show.
+        first = min(
+            with_peer_errors, key=lambda state: (state.trouble.failed_at, state.trouble.failure_text), default=None
+        )
         if first is None or job.now - first.trouble.failed_at < _LAST_COLLECTIVE:
             return None
-        return Verdict(Cause.UNKNOWN, (), first.trouble.failure_text, ranks_of(echoing), final=True, status=1)
+        return Verdict(Cause.UNKNOWN, (), first.trouble.failure_text, ranks_of(with_peer_errors), final=True, status=1)
     left_at = min(map(_gone_at, gone))
     votes = min(state.pace.votes for state in gone)
     killed = [state for state in finished if died_violently(state) and state.work.collective]
     any_vanished = any(map(vanished, gone))
     waiting = [state for state in job.having(Role.WAITING) if _needs(state, votes, left_at, any_vanished)]
-    needing = echoing + killed + waiting
+    needing = with_peer_errors + killed + waiting
     if not needing:
         return None
     # A peer that caught the error and left too did so later.

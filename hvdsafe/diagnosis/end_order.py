@@ -1,6 +1,6 @@
 """Which ranks end before the others.
 
-An old torchrun takes its root cause from the ranks that have ended when it first sees a failure.
+A launcher may take its root cause from the ranks that have ended when it first sees a failure.
 """
 
 from __future__ import annotations

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,14 +11,17 @@ from hvdsafe.diagnosis.backend_timeout import was_aborted_for_waiting
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import NO_EVIDENCE, Context, ContextState, Evidence, StreamState
+from hvdsafe.model.signatures import Signature, Term
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do
 
-_NCCL_KERNEL = re.compile(r"(void )?nccl")
+_COLLECTIVES = Term.GPU_COLLECTIVES.text
 _DROP_THE_GPU = "look for Xid errors on {host}; restart from the last checkpoint without that GPU"
 _CHECK_THE_KERNEL = "no GPU finishes its kernel, so suspect the kernel or its input, and not the hardware"
-_CHECK_THE_NETWORK = "check the network and NVLink between the ranks; NCCL_DEBUG=INFO shows what NCCL uses"
-_NAME_THE_KERNELS = "compare the suspects' stacks below; HVDSAFE_GPU_DUMP=1 tells a hung kernel from a wait in NCCL"
+_CHECK_THE_NETWORK = f"check the network and NVLink between the ranks; {Term.GPU_COLLECTIVES_HINT.text}"
+_NAME_THE_KERNELS = (
+    f"compare the suspects' stacks below; HVDSAFE_GPU_DUMP=1 tells a hung kernel from a wait in {_COLLECTIVES}"
+)
 
 
 class Standing(enum.Enum):
@@ -29,7 +31,7 @@ class Standing(enum.Enum):
     NOT_KNOWN = enum.auto()
 
 
-class Sign(enum.Enum):
+class Symptom(enum.Enum):
     """What shows unfinished work."""
 
     NONE = ""
@@ -37,12 +39,12 @@ class Sign(enum.Enum):
     STREAM = "its compute stream is stuck"
     STACK = "an op waits for its own kernel"
     CONTEXT = "its GPU did not finish its queued work"
-    DRIVER = "the CUDA driver does not answer"
+    DRIVER = f"{Term.GPU_DRIVER.text} does not answer"
 
 
 class Finding(NamedTuple):
     standing: Standing
-    sign: Sign = Sign.NONE
+    sign: Symptom = Symptom.NONE
 
 
 def finding_of(evidence: Evidence) -> Finding:
@@ -53,16 +55,17 @@ def finding_of(evidence: Evidence) -> Finding:
     if evidence.contexts and not busy:
         return Finding(Standing.IDLE)
     if kernels:
-        return Finding(Standing.WAITING if all(map(_NCCL_KERNEL.match, kernels)) else Standing.GUILTY, Sign.KERNEL)
+        only_collectives = all(map(Signature.COLLECTIVE_KERNEL.is_in, kernels))
+        return Finding(Standing.WAITING if only_collectives else Standing.GUILTY, Symptom.KERNEL)
     if StreamState.PENDING in streams:
-        return Finding(Standing.GUILTY, Sign.STREAM)
+        return Finding(Standing.GUILTY, Symptom.STREAM)
     if streams == {StreamState.IDLE}:
-        return Finding(Standing.WAITING, Sign.CONTEXT)
+        return Finding(Standing.WAITING, Symptom.CONTEXT)
     if stacks.waits_for_own_kernel(evidence):
-        return Finding(Standing.GUILTY, Sign.STACK)
+        return Finding(Standing.GUILTY, Symptom.STACK)
     if ContextState.PENDING in states:
-        return Finding(Standing.NOT_KNOWN, Sign.CONTEXT)
-    return Finding(Standing.NOT_KNOWN, Sign.DRIVER if ContextState.BLOCKED in states else Sign.NONE)
+        return Finding(Standing.NOT_KNOWN, Symptom.CONTEXT)
+    return Finding(Standing.NOT_KNOWN, Symptom.DRIVER if ContextState.BLOCKED in states else Symptom.NONE)
 
 
 def most_troubled(contexts: Sequence[Context]) -> Context | None:
@@ -82,7 +85,7 @@ class _Findings:
         self.guilty, self.waiting, self.idle, self.not_known = (
             {rank for rank in ranks if self.of[rank].standing is standing} for standing in Standing
         )
-        self.unfinished = {rank for rank in ranks if self.of[rank].sign is not Sign.NONE}
+        self.unfinished = {rank for rank in ranks if self.of[rank].sign is not Symptom.NONE}
         self.silent = self.not_known - self.unfinished
         self.uncleared = self.guilty | self.not_known
 
@@ -123,17 +126,17 @@ def _without_unfinished_work(verdict: Verdict, found: _Findings) -> Verdict:
 
 
 def _proven_guilty(found: _Findings) -> set[int]:
-    """Where several seem guilty and none is cleared, their streams may wait for NCCL too. A kernel's name decides."""
+    # Where several seem guilty and none is cleared, their streams may wait for NCCL too. A kernel's name decides.
     if len(found.guilty) > 1 and found.uncleared == set(found.of):
-        return {rank for rank in found.guilty if found.of[rank].sign is Sign.KERNEL}
+        return {rank for rank in found.guilty if found.of[rank].sign is Symptom.KERNEL}
     return found.guilty
 
 
 def _blame_guilty(verdict: Verdict, found: _Findings, guilty: set[int]) -> Verdict:
-    sign = next(sign for sign in Sign if any(found.of[rank].sign is sign for rank in guilty))
+    sign = next(sign for sign in Symptom if any(found.of[rank].sign is sign for rank in guilty))
     others = f"; {ranks_do(sorted(found.waiting), 'only waits', 'only wait')} for it" if found.waiting else ""
     blamed = _blame(verdict, Cause.GPU_HANG, guilty, sign.value + others)
-    if any(found.of[rank].sign is Sign.STACK for rank in guilty):  # few ranks give native stacks, so others may too
+    if any(found.of[rank].sign is Symptom.STACK for rank in guilty):  # few ranks give native stacks, so others may too
         return blamed
     return blamed._replace(advice=_CHECK_THE_KERNEL if len(guilty) == len(found.of) > 1 else _DROP_THE_GPU)
 
@@ -144,7 +147,7 @@ def _by_elimination(verdict: Verdict, found: _Findings, named: set[int]) -> Verd
     if len(left) == 1:
         (rank,) = left
         sign = found.of[rank].sign
-        if found.unfinished == left or (rank in named and sign is Sign.CONTEXT and not found.silent):
+        if found.unfinished == left or (rank in named and sign is Symptom.CONTEXT and not found.silent):
             return _blame(verdict, Cause.GPU_HANG, left, sign.value)
         if rank in named and rank in found.silent:
             return verdict._replace(culprits=(rank,))
@@ -152,7 +155,7 @@ def _by_elimination(verdict: Verdict, found: _Findings, named: set[int]) -> Verd
         reason = f"the GPU probe gave no finding on {name_ranks(sorted(found.silent))}, and no other GPU has finished"
         return _suspect(verdict, found.silent | (named & found.uncleared), reason)._replace(advice=_NAME_THE_KERNELS)
     reason = f"GPU work is unfinished on {name_ranks(sorted(found.unfinished))}"
-    reason += ", and a hung kernel looks the same as a wait in NCCL"
+    reason += f", and a hung kernel looks the same as a wait in {_COLLECTIVES}"
     return _suspect(verdict, found.uncleared, reason)._replace(advice=_NAME_THE_KERNELS)
 
 
@@ -160,7 +163,7 @@ def _blame_no_gpu(verdict: Verdict, found: _Findings) -> Verdict:
     if len(found.of) == 1:
         return _blame(verdict, Cause.STUCK, found.waiting, "its GPU has unfinished work outside the compute stream")
     whose = f"the GPU of {name_ranks(sorted(found.waiting))}" if found.idle else "each"
-    reason = f"every GPU has finished its own work, and {whose} waits in NCCL, which points to the network"
+    reason = f"every GPU has finished its own work, and {whose} waits in {_COLLECTIVES}, which points to the network"
     summary = "A transfer between the GPUs does not finish." if found.idle else SAME_TRANSFER
     return _suspect(verdict, found.waiting, reason)._replace(summary=summary, advice=_CHECK_THE_NETWORK)
 

@@ -35,7 +35,7 @@ def has_gpu_trouble(examination: Examination) -> bool:
 
 def _waits(worker: Worker, examination: Examination) -> bool:
     if not examination.stacks:
-        return worker.calls_mpi
+        return worker.waits_for_ranks
     gpu_gets_on = bool(examination.contexts) and all(found.state is ContextState.IDLE for found in examination.contexts)
     own = [thread for threads in examination.stacks for thread in threads if thread.id == worker.id]
     return len(own) == len(examination.stacks) and all(_is_in_wait(thread, worker, gpu_gets_on) for thread in own)

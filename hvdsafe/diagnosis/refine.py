@@ -9,6 +9,7 @@ from hvdsafe.diagnosis.certain import blame_early_exit
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
+from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import Doing
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do
@@ -23,8 +24,8 @@ def refine(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verd
         return _by_stacks(judged, job, evidence) if judged is verdict or judged.cause is Cause.STUCK else judged
     if refinement is Refinement.GPUS and not verdict.final:
         return gpus.judge(verdict, job, evidence)
-    if refinement is Refinement.MPI_WAITS:
-        return _by_mpi_waits(verdict, job, evidence)
+    if refinement is Refinement.UNHOOKED_WAITS:
+        return _by_unhooked_waits(verdict, job, evidence)
     return verdict
 
 
@@ -49,9 +50,9 @@ def _by_stacks(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> 
         verdict = verdict._replace(cause=Cause.STUCK, culprits=executing, suspects=(), why=why, summary="")
     if verdict.cause is not Cause.STUCK:
         return verdict
-    in_mpi = _waiting_in_mpi(evidence)
-    outside_mpi = tuple(rank for rank in verdict.culprits if rank not in in_mpi)
-    verdict = verdict._replace(culprits=outside_mpi or verdict.culprits)
+    waiting = _waiting_for_ranks(evidence)
+    not_waiting = tuple(rank for rank in verdict.culprits if rank not in waiting)
+    verdict = verdict._replace(culprits=not_waiting or verdict.culprits)
     for_input = {state.rank for state in job.states if state.work.doing is Doing.INPUT}
     if all(rank in for_input or stacks.waits_for_input(evidence.get(rank, NO_EVIDENCE)) for rank in verdict.culprits):
         return verdict._replace(cause=Cause.INPUT_STALL)
@@ -59,27 +60,27 @@ def _by_stacks(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> 
 
 
 def _all_transfer(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> bool:
-    """Horovod begins a transfer only once all ranks have asked for it, so those that give native stacks are enough."""
+    # A transfer begins only once all ranks have asked for it, so those that give native stacks are enough.
     traced = [found for found in evidence.values() if found.native]
     return len(verdict.suspects) == len(job.states) and bool(traced) and all(map(stacks.is_in_transfer, traced))
 
 
-def _waiting_in_mpi(evidence: Mapping[int, Evidence]) -> set[int]:
-    """Few ranks give native stacks. One that does speaks for the others at the same place in Python."""
-    seen = {rank for rank, found in evidence.items() if stacks.waits_in_mpi(found)}
+def _waiting_for_ranks(evidence: Mapping[int, Evidence]) -> set[int]:
+    """Returns the ranks in a blocking call that no hook sees, and those without native stacks on the same line."""
+    seen = {rank for rank, found in evidence.items() if stacks.waits_for_ranks(found)}
     places = {evidence[rank].main_frames for rank in seen} - {()}
     return seen | {rank for rank, found in evidence.items() if not found.native and found.main_frames in places}
 
 
-def _by_mpi_waits(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
-    """Ranks that seem slow to exit may wait in MPI_Finalize for the rest, or in mpi4py for one that has left."""
+def _by_unhooked_waits(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+    """Clears the ranks that seem slow to exit, but only wait for the rest or for one that has left."""
     traced = [rank for rank in verdict.culprits or verdict.suspects if evidence.get(rank, NO_EVIDENCE).native]
-    finalizing = [rank for rank in traced if stacks.finalizes_mpi(evidence[rank])]
+    finalizing = [rank for rank in traced if stacks.is_finalizing(evidence[rank])]
     late = tuple(rank for rank in verdict.culprits or traced if rank not in finalizing)
     if finalizing and late:
-        why = f"{verdict.why}; {ranks_do(finalizing, 'only waits', 'only wait')} in MPI_Finalize"
+        why = f"{verdict.why}; {ranks_do(finalizing, 'only waits', 'only wait')} in {Term.FINALIZE_CALL.text}"
         return verdict._replace(culprits=late, suspects=(), why=why)
     culprits = set(verdict.culprits)
-    if not culprits or finalizing or not culprits <= _waiting_in_mpi(evidence):
+    if not culprits or finalizing or not culprits <= _waiting_for_ranks(evidence):
         return verdict
     return blame_early_exit(job.having(Role.FINISHED), [state for state in job.states if state.rank in culprits])

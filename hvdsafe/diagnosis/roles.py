@@ -46,7 +46,7 @@ class Job:
         return not state.dead and (state.process.is_unwatched or self.now - state.seen_at > self.limits.silence)
 
     def owed(self, state: RankState) -> str | None:
-        """The tensors that Horovod misses from this rank: empty if none, None if it has not said."""
+        """Returns the tensors that the backend misses from this rank: empty if none, None if it has not said."""
         return self._owed.get(state.rank, "") if self._owed and self._owed_at >= state.work.since else None
 
     def active_at(self, state: RankState) -> float:
@@ -56,7 +56,7 @@ class Job:
         return state.vitality.spins and not state.stopped and not self._is_held_in_finalize(state)
 
     def _is_held_in_finalize(self, state: RankState) -> bool:
-        """MPI_Finalize waits for all ranks. Until they are there, what one does in it is of no help to the others."""
+        # MPI_Finalize waits for all ranks. Until they are there, what one does in it is of no help to the others.
         return state.phase is Phase.FINALIZING and not self._all_finalize
 
     def _role(self, state: RankState) -> Role:

@@ -1,39 +1,16 @@
-"""What stacks say: whose code a frame is, and what a thread waits for."""
+"""Reads from stacks what a thread waits for."""
 
 from __future__ import annotations
 
 import re
 
-from hvdsafe.model.evidence import Child, Evidence, NativeFrame, NativeThread, PythonThread
+from hvdsafe.model.evidence import Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.frames import is_users
+from hvdsafe.model.signatures import Signature
 
-# The last two are in reports of version 0.1.
-_OUR_PATH = re.compile(
-    r"/hvdsafe/((backends|frameworks|cli|gpu|link|rank|record|util|votes)/\w+|keras|savers|__main__"
-    r"|adapters/\w+|threads)\.py$"
-)
-_LIBRARY_PATH = re.compile(
-    r"/(site|dist)-packages/(?!hvdsafe/drill/)|/lib/python3[.\d]*/(?!\w+-packages/)|^<|/bin/hvdsafe$"
-)
-_IDLE = re.compile(
-    r"WaitForWork|BackgroundThreadLoop|event_base_loop|UnboundedWorkQueue::PooledThreadFunc.*\n.*(wait|nsync)"
-    r"|blas_thread_server|handle_fildes_io|horovod::common::ThreadPool::loop|gomp_.*barrier_wait|gloo::.*Loop::run"
-)
+_IDLE_IN_SYSTEM_LIBRARY = re.compile(r"blas_thread_server|handle_fildes_io|gomp_.*barrier_wait")
 _PYTHON_WAIT = re.compile(r"/(threading|selectors|queue|concurrent/futures/thread|multiprocessing/connection)\.py$")
 _WORK_QUEUE = re.compile(r"/multiprocessing/(connection|synchronize|queues|forkserver|resource_tracker)\.py$")
-_EXECUTING = re.compile(r"ExecutorState.*::Process|Device::Compute\(|Op(Kernel)?\b.*::(Do)?Compute\(")
-_READING = re.compile(r"IteratorGetNext\w*Op|IteratorResource::GetNext|QueueDequeue")
-_TRANSFERRING = re.compile(r"horovod::common::\w*(Allreduce|Allgather|Broadcast|Alltoall|Reducescatter)\w*::Execute")
-_GPU_CALL = re.compile(r"^cu(da)?[A-Z]\w+$", re.MULTILINE)
-# Waiting for the whole device or context includes NCCL's work.
-_STREAM_WAIT = re.compile(r"^cu(da)?(Event|Stream)Synchronize", re.MULTILINE)
-
-
-def is_users(file: str) -> bool:
-    return not (_LIBRARY_PATH.search(file) or is_ours(file) or "__autograph_generated_file" in file)
-
-
-def is_ours(file: str) -> bool:
-    return bool(_OUR_PATH.search(file))
 
 
 def symbols(thread: NativeThread) -> str:
@@ -42,7 +19,8 @@ def symbols(thread: NativeThread) -> str:
 
 def is_idle(native: NativeThread) -> bool:
     """A pool's thread that waits for work, or a library's housekeeping."""
-    return not native.main and not is_executing(native) and bool(_IDLE.search(symbols(native)))
+    is_waiting = Signature.IDLE_LOOP.is_in(symbols(native)) or _IDLE_IN_SYSTEM_LIBRARY.search(symbols(native))
+    return bool(is_waiting) and not native.main and not is_executing(native)
 
 
 def is_idle_in_python(thread: PythonThread) -> bool:
@@ -58,50 +36,52 @@ def awaits_work(child: Child) -> bool:
 
 
 def is_executing(native: NativeThread) -> bool:
-    return bool(_EXECUTING.search(symbols(native)))
+    return Signature.RUNNING_OP.is_in(symbols(native))
 
 
-def _runs_python_in(evidence: Evidence, file: str) -> bool:
-    return any(frame.file.endswith(file) for thread in evidence.python for frame in thread.frames)
+def _python_frames(evidence: Evidence) -> list[PythonFrame]:
+    return [frame for thread in evidence.python for frame in thread.frames]
 
 
 def executes_an_op(evidence: Evidence) -> bool:
-    """A rank that waits for Horovod inside a compiled step has no thread in any op."""
+    """Returns whether a thread runs an op. A rank that only waits inside a compiled step has none."""
     if evidence.native:
         return any(map(is_executing, evidence.native))
-    return _runs_python_in(evidence, "ops/script_ops.py")
+    return any(Signature.PYTHON_OP_FILE.is_in(frame.file) for frame in _python_frames(evidence))
 
 
 def is_in_transfer(evidence: Evidence) -> bool:
-    return any(_TRANSFERRING.search(symbols(thread)) for thread in evidence.native)
+    return any(Signature.TRANSFER.is_in(symbols(thread)) for thread in evidence.native)
 
 
 def is_in_gpu_call(evidence: Evidence) -> bool:
-    return any(_GPU_CALL.search(symbols(thread)) for thread in evidence.native)
+    return any(Signature.GPU_CALL.is_in(symbols(thread)) for thread in evidence.native)
 
 
 def waits_for_own_kernel(evidence: Evidence) -> bool:
-    """An op that computes waits for its stream. Horovod's ops and threads wait for NCCL's."""
+    """Returns whether an op that computes waits for its stream. A wait for the whole GPU includes collectives."""
     in_ops = [symbols(thread) for thread in evidence.native if is_executing(thread)]
-    return any(_STREAM_WAIT.search(op) and not re.search("(?i)horovod|nccl|collective", op) for op in in_ops)
+    return any(Signature.STREAM_WAIT.is_in(op) and not Signature.COLLECTIVE_OP.is_in(op) for op in in_ops)
 
 
 def waits_for_input(evidence: Evidence) -> bool:
     if evidence.native:
-        return any(_READING.search(symbols(thread)) for thread in evidence.native)
-    return any(frame.function == "generator_py_func" for thread in evidence.python for frame in thread.frames)
+        all_symbols = "\n".join(map(symbols, evidence.native))
+        return Signature.PIPELINE_WAIT.is_in(all_symbols) or Signature.QUEUE_WAIT.is_in(all_symbols)
+    return any(Signature.GENERATOR_FUNCTION.is_in(frame.function) for frame in _python_frames(evidence))
 
 
 def _main_native_frames(evidence: Evidence) -> list[NativeFrame]:
     return [frame for thread in evidence.native if thread.main for frame in thread.frames]
 
 
-def waits_in_mpi(evidence: Evidence) -> bool:
-    """By the library, since a tail call hides the function's name. File I/O is the rank's own work."""
+def waits_for_ranks(evidence: Evidence) -> bool:
+    """Returns whether the main thread is in a blocking call that no hook sees."""
     frames = _main_native_frames(evidence)
-    is_in_mpi = any(frame.library.startswith("libmpi") for frame in frames)
-    return is_in_mpi and not any("MPI_File_" in frame.symbol for frame in frames)
+    # By the library, since a tail call hides the function's name.
+    is_in_library = any(Signature.BLOCKING_LIBRARY.is_in(frame.library) for frame in frames)
+    return is_in_library and not any(Signature.FILE_CALL.is_in(frame.symbol) for frame in frames)
 
 
-def finalizes_mpi(evidence: Evidence) -> bool:
-    return any("mpi_finalize" in frame.symbol.lower() for frame in _main_native_frames(evidence))
+def is_finalizing(evidence: Evidence) -> bool:
+    return any(Signature.FINALIZE_CALL.is_in(frame.symbol) for frame in _main_native_frames(evidence))

@@ -23,7 +23,7 @@ _BURST, _TRICKLE, _LINE = 32_000, 4000, 1000
 _IDLE_CPU = 0.05
 
 
-class Doer(NamedTuple):
+class Worker(NamedTuple):
     """A thread or descendant of the rank between two looks."""
 
     id: int
@@ -43,49 +43,51 @@ class UnfinishedWork:
         self._wrote_at: dict[int, float] = {}
         self._bytes: dict[int, float] = {}  # since each last counted as writing
 
-    def judge(self, now: float, state: RankState, doers: Sequence[Doer], open_file: str = "") -> Unfinished | None:
+    def judge(self, now: float, state: RankState, workers: Sequence[Worker], open_file: str = "") -> Unfinished | None:
         """Returns None if there is nothing to wait for, and nothing that the end would cut off.
 
         `open_file` is one that the rank has begun to write since its last progress, and has not closed.
         """
         in_collective = state.work.collective or state.work.doing is Doing.SHUTDOWN
         is_blocked = not state.dead and in_collective and not state.work.background
-        is_blocked |= any(doer.waits_for_ranks for doer in doers if doer.id == state.pid)
-        doers = [doer for doer in doers if not (doer.waits_for_ranks or (is_blocked and doer.id == state.pid))]
-        self._note(now, doers, bool(open_file))
+        is_blocked |= any(worker.waits_for_ranks for worker in workers if worker.id == state.pid)
+        workers = [
+            worker for worker in workers if not (worker.waits_for_ranks or (is_blocked and worker.id == state.pid))
+        ]
+        self._note(now, workers, bool(open_file))
         in_section = state.limit.excused_until > now and not state.dead
-        writers = [doer for doer in doers if self._is_writing(now, state, doer)]
+        writers = [worker for worker in workers if self._is_writing(now, state, worker)]
         if writers and in_section:
             return Unfinished(f'it is writing in section "{state.work.section}"')
         expected = "" if is_blocked else _expected_work(state, in_section, open_file)
-        found = Unfinished(f"{writers[0].name} is writing") if writers else self._other(now, state, doers, expected)
+        found = Unfinished(f"{writers[0].name} is writing") if writers else self._other(now, state, workers, expected)
         if found is not None and not found.given_up and now - self._began_at >= self._limit:
             return found._replace(given_up=f"exit_timeout is {duration(self._limit)}")
         is_undecided = (found is None or found.given_up) and now - self._began_at < FIRST_LOOK
         return Unfinished("") if is_undecided else found
 
-    def _is_writing(self, now: float, state: RankState, doer: Doer) -> bool:
+    def _is_writing(self, now: float, state: RankState, worker: Worker) -> bool:
         """Once Python is done, a thread of the rank has nothing to prepare between two writes."""
-        is_done = state.phase is Phase.FINALIZING and doer.kind is not Kind.CHILD
-        return now - self._wrote_at.get(doer.id, NEVER) < (FIRST_LOOK if is_done else self._pause)
+        is_done = state.phase is Phase.FINALIZING and worker.kind is not Kind.CHILD
+        return now - self._wrote_at.get(worker.id, NEVER) < (FIRST_LOOK if is_done else self._pause)
 
-    def _note(self, now: float, doers: Sequence[Doer], has_open_file: bool) -> None:
+    def _note(self, now: float, workers: Sequence[Worker], has_open_file: bool) -> None:
         seconds, self._looked_at = now - self._looked_at, now
-        for doer in doers:
-            self._bytes[doer.id] = self._bytes.get(doer.id, 0) + _data(doer.done)
-            is_flushing = doer.waits_for_disk and (has_open_file or doer.id in self._wrote_at)
-            if self._bytes[doer.id] >= _BURST or is_flushing:
-                self._bytes[doer.id], self._wrote_at[doer.id] = 0, now
-            if _works(doer, seconds):
-                self._worked_at[doer.kind is Kind.CHILD] = now
+        for worker in workers:
+            self._bytes[worker.id] = self._bytes.get(worker.id, 0) + _data(worker.done)
+            is_flushing = worker.waits_for_disk and (has_open_file or worker.id in self._wrote_at)
+            if self._bytes[worker.id] >= _BURST or is_flushing:
+                self._bytes[worker.id], self._wrote_at[worker.id] = 0, now
+            if _works(worker, seconds):
+                self._worked_at[worker.kind is Kind.CHILD] = now
 
-    def _other(self, now: float, state: RankState, doers: Sequence[Doer], expected: str) -> Unfinished | None:
+    def _other(self, now: float, state: RankState, workers: Sequence[Worker], expected: str) -> Unfinished | None:
         if expected:
             return self._unless_quiet(expected, now - max(self._worked_at.values()))
         if state.phase < Phase.EXITING or died_violently(state):
             return None
-        children, quiet = [doer for doer in doers if doer.kind is Kind.CHILD], now - self._worked_at[True]
-        detached = [doer for doer in children if doer.is_detached]
+        children, quiet = [worker for worker in workers if worker.kind is Kind.CHILD], now - self._worked_at[True]
+        detached = [worker for worker in children if worker.is_detached]
         if detached:
             return self._unless_quiet(f"{detached[0].name} is running", quiet)
         has_worked = self._worked_at[True] > self._began_at and quiet < FIRST_LOOK
@@ -111,9 +113,9 @@ def _data(done: Counters) -> float:
     return done.sent + (0 if is_printing else max(done.written, done.storage_written))
 
 
-def _works(doer: Doer, seconds: float) -> bool:
-    """The CPU time of native threads does not count, since those of NCCL and MPI spin as they wait."""
-    done = doer.done
+def _works(worker: Worker, seconds: float) -> bool:
+    # The CPU time of native threads does not count, since those of NCCL and MPI spin as they wait.
+    done = worker.done
     moves_bytes = done.read + done.written + done.sent + done.received > _TRICKLE * seconds
-    computes = doer.kind is not Kind.NATIVE and done.cpu > _IDLE_CPU * seconds
-    return moves_bytes or computes or doer.waits_for_disk
+    computes = worker.kind is not Kind.NATIVE and done.cpu > _IDLE_CPU * seconds
+    return moves_bytes or computes or worker.waits_for_disk

@@ -31,7 +31,7 @@ def awaited(job: Job) -> tuple[int, ...]:
 
 
 def knows_suspect(job: Job) -> bool:
-    """Inside a compiled step it does not, until Horovod's stall inspector has spoken."""
+    """Returns whether a culprit can be named yet. Inside a compiled step, that takes the backend's stall warning."""
     return bool(deadlines.name_culprits(job, "", ignoring=set()).culprits)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Callable
 
 import hvdsafe
-from hvdsafe import launcher
 from hvdsafe.drill.faults import FAULTS, PAUSES
 from hvdsafe.drill.trainers import TRAINERS, Setting
+from hvdsafe.launchers import launcher
 
 STEPS = 8
 

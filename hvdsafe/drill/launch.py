@@ -18,7 +18,7 @@ import psutil
 
 from hvdsafe.errors import UsageError
 from hvdsafe.jobdir import store
-from hvdsafe.launcher import TORCHRUN_NAMES
+from hvdsafe.launchers import torchrun
 from hvdsafe.report.build import Report
 from hvdsafe.util import debug
 from hvdsafe.util.processes import kill_all
@@ -57,7 +57,7 @@ def local_torchrun(ranks: int) -> list[str]:
 
 
 def is_torchrun(command: Sequence[str]) -> bool:
-    return any(os.path.basename(word) in TORCHRUN_NAMES for word in command)
+    return any(os.path.basename(word) in torchrun.COMMANDS for word in command)
 
 
 def installed_backend() -> str:

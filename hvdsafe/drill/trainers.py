@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 import hvdsafe
-from hvdsafe import launcher
-from hvdsafe.backends import horovod
+from hvdsafe.adapters.horovod import horovod_backend
+from hvdsafe.launchers import launcher
 
 Step = Callable[[], object]
 
@@ -38,7 +38,9 @@ class Trainer(abc.ABC):
 
 class _Horovod(Trainer):
     def __init__(self, setting: Setting) -> None:
-        self._hvd = importlib.import_module(f"horovod.{setting.framework}") if setting.framework else horovod.find()
+        self._hvd = (
+            importlib.import_module(f"horovod.{setting.framework}") if setting.framework else horovod_backend.find()
+        )
 
     def start(self, options: dict[str, Any] | None) -> Step:
         hvd = self._hvd

@@ -48,8 +48,8 @@ def deliver(event: JobEvent, receivers: Receivers, shows_output: bool = False) -
     # On standard input, where `ps` does not show it.
     order = json.dumps({"event": event, "receivers": codec.encode(receivers)}).encode()
     try:
-        courier = spawn.start(
-            "hvdsafe.events.courier",
+        sender = spawn.start(
+            "hvdsafe.events.sender",
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if shows_output else subprocess.DEVNULL,
@@ -58,15 +58,15 @@ def deliver(event: JobEvent, receivers: Receivers, shows_output: bool = False) -
     except OSError as error:
         return dict.fromkeys(receivers.names, f"no process could be started: {error.strerror}")
     try:
-        printed = courier.communicate(order, receivers.seconds + START_ALLOWANCE)[0]
+        printed = sender.communicate(order, receivers.seconds + START_ALLOWANCE)[0]
     except subprocess.TimeoutExpired as late:
         printed = late.output or b""
         with debug.ignoring(OSError, subprocess.TimeoutExpired):
-            os.killpg(courier.pid, signal.SIGKILL)
-            courier.communicate(timeout=START_ALLOWANCE)
+            os.killpg(sender.pid, signal.SIGKILL)
+            sender.communicate(timeout=START_ALLOWANCE)
     failures = dict.fromkeys(receivers.names, f"no answer within {duration(receivers.seconds)}")
-    if courier.returncode not in (None, 0, -signal.SIGKILL):
-        failures = dict.fromkeys(receivers.names, f"the sending process ended with status {courier.returncode}")
+    if sender.returncode not in (None, 0, -signal.SIGKILL):
+        failures = dict.fromkeys(receivers.names, f"the sending process ended with status {sender.returncode}")
     failures.update(json.loads(line) for line in printed.splitlines())
     return {name: failure for name, failure in failures.items() if failure}
 

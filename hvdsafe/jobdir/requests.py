@@ -9,7 +9,6 @@ from __future__ import annotations
 import enum
 import os
 import re
-import secrets
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,7 +56,7 @@ def clear(folder: Path) -> None:
 
 def ask(folder: Path, kind: Kind, seconds: float) -> dict[str, Any] | None:
     """The job's answer, or None if none came in time."""
-    asked = Request(kind, secrets.token_hex(6))
+    asked = Request(kind, os.urandom(6).hex())
     request, answer = asked.path_in(folder), asked.answer_in(folder)
     deadline = time.monotonic() + seconds
     try:

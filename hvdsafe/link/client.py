@@ -6,7 +6,7 @@ also drops what has arrived unread when the hub closes, and a hub's last words a
 
 from __future__ import annotations
 
-import secrets
+import os
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -20,7 +20,7 @@ class Client:
     def __init__(self, socket: zmq.Socket[bytes], endpoint: str) -> None:
         self.socket = socket
         wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self.events = socket.get_monitor_socket(wanted, f"inproc://{secrets.token_hex(8)}")
+        self.events = socket.get_monitor_socket(wanted, f"inproc://{os.urandom(8).hex()}")
         self.is_new = False  # set by each connection, for the owner to clear
         self._is_connected = False
         socket.connect(endpoint)

@@ -9,7 +9,6 @@ import collections
 import itertools
 import math
 import os
-import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Callable
@@ -18,8 +17,8 @@ import zmq
 
 from hvdsafe.link import topology, wire
 from hvdsafe.link.client import Client
+from hvdsafe.link.interface import Link
 from hvdsafe.link.roster import Roster, Round
-from hvdsafe.link.seam import Link
 from hvdsafe.link.sockets import LOOPBACK, Sockets, local_addresses
 from hvdsafe.link.wire import Answer, Beat, Bye, News, PackedState, Question
 from hvdsafe.model import messages
@@ -66,7 +65,7 @@ class Node(Link):
         self._hosts: dict[int, str] = {}
         self._children: dict[bytes, None] = {}
         self._askers: dict[str, _Uplink | None] = {}  # where each recent question came from
-        self._question_prefix, self._question_numbers = secrets.token_hex(4), itertools.count()
+        self._question_prefix, self._question_numbers = os.urandom(4).hex(), itertools.count()
         self._rounds: dict[str, Round] = {}
         self._flush_at: float | None = None
         self._connected_at = NEVER
@@ -109,13 +108,14 @@ class Node(Link):
         return self.roster.states[self.rank]
 
     def states(self, now: float) -> list[RankState]:
-        known, stand_in = self.roster.states, self._stand_in(now)
+        known, placeholder = self.roster.states, self._placeholder(now)
         return [
-            known.get(rank) or stand_in._replace(rank=rank, host=self._hosts.get(rank, "")) for rank in range(self.size)
+            known.get(rank) or placeholder._replace(rank=rank, host=self._hosts.get(rank, ""))
+            for rank in range(self.size)
         ]
 
-    def _stand_in(self, now: float) -> RankState:
-        """Ranks that report elsewhere are known only as well as our superiors are."""
+    def _placeholder(self, now: float) -> RankState:
+        """Returns the state to assume for a rank that reports elsewhere, going by what is known of our superiors."""
         last_contact = max((uplink.heard_at for uplink in self._uplinks), default=NEVER)
         state = RankState(-1, seen_at=last_contact)
         if not self._uplinks or not all(uplink.has_left for uplink in self._uplinks):

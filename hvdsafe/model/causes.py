@@ -35,7 +35,7 @@ class Refinement(enum.Enum):
     GPUS_AND_STACKS = enum.auto()  # the cause only says that ranks do not move
     GPUS = enum.auto()  # a hung GPU or transfer holds some ranks in an earlier collective
     LAST_WORDS = enum.auto()  # a rank has ended
-    MPI_WAITS = enum.auto()  # the ranks that seem to be slow may only be waiting
+    UNHOOKED_WAITS = enum.auto()  # the ranks that seem to be slow may only be waiting
 
 
 class Traits(NamedTuple):
@@ -146,7 +146,7 @@ TRAITS = {
         "did not finish exiting",
         advice="look for an exit handler or a non-daemon thread that blocks; for long silent work, raise exit_timeout",
         without_culprit="The job did not finish exiting.",
-        refinement=Refinement.MPI_WAITS,
+        refinement=Refinement.UNHOOKED_WAITS,
     ),
     Cause.REQUESTED: Traits(
         "called hvdsafe.abort",

@@ -42,9 +42,9 @@ class Descriptors(NamedTuple):
     exit_switch: Optional[int]
     stderr_pipe: Optional[int]  # the reading end of the rank's stderr, where that passes through a relay
     stderr_copy: Optional[int]  # the relay's copy of it
-    pmi: Optional[int]
+    launcher_socket: Optional[int]  # its closing tells the launcher that the rank has died
     mailbox: Optional[int]  # holds the rank's connection to Open MPI's launcher
-    lifeline: Optional[int]  # to the process that stands in for the rank before the launcher
+    hold_pipe: Optional[int]  # keeps the supervisor waiting
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,11 @@ class Look(Message):
 
 
 @dataclass(frozen=True)
+class TidyUp(Message):
+    """The rank is exiting, and its end will kill the monitor. Close the job's files now."""
+
+
+@dataclass(frozen=True)
 class Retire(Message):
     pass
 
@@ -152,7 +157,7 @@ class PythonWorker(NamedTuple):
     name: str
     is_daemon: bool
     has_moved: bool  # in Python code, since it was last asked about
-    calls_mpi: bool
+    waits_for_ranks: bool
 
 
 @dataclass(frozen=True)
@@ -260,7 +265,7 @@ class Depth(enum.Enum):
     SUSPECTS = "suspects"  # and one rank of each group with the same stacks
     # The rest disturb the rank or take long, so they come only once a report is certain.
     STEP_COUNT = "the step count"
-    DOOMED = "doomed"
+    MAIN_THREAD = "the main thread"
     RUNNING_KERNELS = "running kernels"
     FAULTED_KERNELS = "faulted kernels"
     DUMP_FILE = "the dump's file"
@@ -277,7 +282,7 @@ class Collect(Message):
 
 @dataclass(frozen=True)
 class Hold(Message):
-    """Stay for this long, and begin no further collective. The monitor passes this on to its rank."""
+    """ExitDelay for this long, and begin no further collective. The monitor passes this on to its rank."""
 
     seconds: float
 
@@ -324,4 +329,4 @@ class Release(Message):
 class End(Message):
     status: int
     is_abort: bool  # or else what is left of a job that was interrupted
-    root_causes: str = ""  # packed: torchrun should see these end first
+    root_causes: str = ""  # packed: the launcher should see these end first

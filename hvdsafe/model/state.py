@@ -7,11 +7,9 @@ from __future__ import annotations
 
 import enum
 import math
-import signal
 from typing import NamedTuple, Optional, Tuple
 
 NEVER = -math.inf
-ASKED_TO_END = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 
 
 class Phase(enum.IntEnum):
@@ -65,7 +63,7 @@ class Held(str, enum.Enum):
 class Failure(str, enum.Enum):
     NONE = ""
     EXCEPTION = "exception"
-    ECHO = "echo"  # an exception that only says that another rank has gone
+    PEER_ERROR = "echo"  # an exception that only says that another rank has gone
     INTERRUPT = "interrupt"
     REQUESTED = "requested"
     GPU_FAULT = "gpu_fault"

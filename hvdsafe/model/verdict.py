@@ -21,5 +21,14 @@ class Verdict(NamedTuple):
     advice: str = ""
 
 
+class Abort(NamedTuple):
+    """What an `on_abort` callback is told."""
+
+    cause: str
+    culprits: tuple[int, ...]
+    summary: str
+    report: str | None  # the path of report.txt, on the host that wrote it
+
+
 def ranks_of(states: Iterable[RankState]) -> tuple[int, ...]:
     return tuple(sorted(state.rank for state in states))

@@ -74,7 +74,7 @@ class Worker(NamedTuple):
     is_newborn: bool = False  # and even after the last look
     is_daemon: bool = False
     ran_python: bool = False  # it has got on in Python code since the last look
-    calls_mpi: bool = False  # its line of Python code names a blocking call of mpi4py's
+    waits_for_ranks: bool = False  # its line of Python code names a blocking call of mpi4py's
 
 
 class Trail(NamedTuple):

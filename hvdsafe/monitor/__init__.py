@@ -1,1 +1,1 @@
-"""The process beside each rank that owns every deadline. It never imports a framework or MPI."""
+"""The process beside each rank that owns every deadline. It never imports a framework or a backend."""

@@ -13,8 +13,8 @@ from typing import Callable, NoReturn
 import psutil
 import zmq
 
-from hvdsafe import launcher
 from hvdsafe.diagnosis.certain import chose_its_end, died_violently
+from hvdsafe.launchers import launcher
 from hvdsafe.link import wire
 from hvdsafe.link.control import Control, Request
 from hvdsafe.link.node import Node
@@ -37,10 +37,12 @@ from hvdsafe.model.messages import (
     Retire,
     Save,
     Setup,
+    TidyUp,
     WrapUp,
 )
+from hvdsafe.model.stages import Stage
 from hvdsafe.model.state import NEVER, Doing, Failure, RankState
-from hvdsafe.monitor import ender, error_file
+from hvdsafe.monitor import termination
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.clock import AwakeClock
 from hvdsafe.monitor.collect import collectors
@@ -49,14 +51,12 @@ from hvdsafe.monitor.collect.gpu_dump import DumpTaker
 from hvdsafe.monitor.collect.last_work import LastWork
 from hvdsafe.monitor.collect.stacks import StackTaker
 from hvdsafe.monitor.descendants import Descendants
+from hvdsafe.monitor.exit_delay import ExitDelay
 from hvdsafe.monitor.folder_keeper import FolderKeeper, View
 from hvdsafe.monitor.lead.leader import Leader
-from hvdsafe.monitor.lead.outlet import Outlet
-from hvdsafe.monitor.lead.stages import Stage
-from hvdsafe.monitor.stay import Stay
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.monitor.watch.watcher import Watcher
-from hvdsafe.record import launcher_connection
 from hvdsafe.util import debug, linux, scrub, threads
 from hvdsafe.util.text import duration, say, unpack_ranks
 
@@ -74,19 +74,19 @@ class Monitor:
         self._stacks = StackTaker(self._process, control, setup.descriptors.dump)
         self._dumps = DumpTaker(self._process, self._current_assignment)
         self._descendants = Descendants(self._process, setup.descriptors.record, setup.owner)
-        self._ender = ender.Ender(self._process, setup.descriptors, self._descendants)
+        self._terminator = termination.Terminator(self._process, setup.descriptors, self._descendants)
         self._last_work: LastWork | None = None
         self._keeper = FolderKeeper(
             self._view, partial(self._stacks.ask, 0.3), self._watcher.tracker.timings, self._wake
         )
-        self._outlet = Outlet(self._current_assignment, self._keeper.pending_requests, self._wake)
-        self._stay = Stay(setup.descriptors.lifeline)
+        self._output = Output(self._current_assignment, self._keeper.pending_requests, self._wake)
+        self._exit_delay = ExitDelay(setup.descriptors.hold_pipe)
         self._sockets: Sockets | None = None
         self._broken_by: BaseException | None = None
         self._published: tuple[float, tuple[object, ...]] = (NEVER, ())
         self._is_done = self._is_ending = self._was_reported = self._warned_of_version = False
         self._node = self._joining = self._new_node(setup.rank, setup.size)
-        self._leader = Leader(self._node, self._outlet, self._current_assignment, self._clock)
+        self._leader = Leader(self._node, self._output, self._current_assignment, self._clock)
 
     def _current_assignment(self) -> Assignment:
         return self._assignment
@@ -119,9 +119,9 @@ class Monitor:
             if self._broken_by and not self._is_ending and self._leader.stage is Stage.WATCHING:
                 _give_up(self._broken_by)
             if state.dead and not self._is_ending:
-                if self._stay.is_over(state, is_judging=self._leader.stage is not Stage.WATCHING):
+                if self._exit_delay.is_over(state, is_judging=self._leader.stage is not Stage.WATCHING):
                     break
-                self._stay.keep_stand_in()
+                self._exit_delay.hold_supervisor()
             next_look = min(state.seen_at + self._assignment.tick, self._watcher.tracker.next_deadline)
             self._serve_until(self._clock() + 0.02 if state.dead else max(next_look, self._clock() + 0.02))
         self._leave()
@@ -147,7 +147,7 @@ class Monitor:
         self._leader.advance()
         if node.has_met_other_version and not self._warned_of_version:
             self._warned_of_version = True
-            self._outlet.say("warning: the ranks run different versions of hvdsafe, so protection is local only.")
+            self._output.say("warning: the ranks run different versions of hvdsafe, so protection is local only.")
 
     def _look(self, publish: bool = True) -> RankState:
         self._share_receivers()
@@ -185,7 +185,6 @@ class Monitor:
             self._reassign(settings=dataclasses.replace(settings, options=options))
 
     def _leave(self) -> None:
-        self._stay.let_stand_in_go()
         state = self._watcher.look(is_being_traced=False)
         self._node.leave(state, state.seen_at)
         was_interrupted = (
@@ -199,17 +198,22 @@ class Monitor:
             threads.run_within("dumps", 2.0, self._dumps.clean_up)
         # A job that was cancelled while it hung has no report, but one can be put together from its snapshots.
         threads.run_within("close", 2.0, partial(self._keeper.close, was_cut_short and not self._was_reported))
-        self._outlet.close(has_ended_well=not (was_cut_short or self._was_reported))
+        self._output.close(has_ended_well=not (was_cut_short or self._was_reported))
         debug.log(f"leaving after step {state.pace.step}; the rank {'has ended' if state.dead else 'lives on'}")
         self._node.close()
         if self._sockets is not None:
             threads.run_within("linger", 0.3, self._sockets.context.term)
+        self._exit_delay.release_supervisor()
         if state.dead and self._mailbox is not None:
             with debug.ignoring(OSError):
-                launcher_connection.hold_until_closed(self._mailbox)
+                launcher.hold_connection(self._mailbox)
+
+    def _tidy_up(self) -> None:
+        self._keeper.close(keeps_stall=False)
+        self._output.close(has_ended_well=not self._was_reported)
 
     def _kill_what_is_left(self) -> None:
-        killed = self._ender.kill_descendants()
+        killed = self._terminator.kill_descendants()
         if killed and not self._was_reported:  # a report says that the job is being ended
             more = f" and {len(killed) - 1} more" if len(killed) > 1 else ""
             message = f"killed {killed[0]}{more}, which rank {self._node.rank} left behind when it was ended."
@@ -247,6 +251,9 @@ class Monitor:
             self._connect(message)
         elif isinstance(message, Look):
             self._look()
+        elif isinstance(message, TidyUp):
+            threads.start("close", self._tidy_up).add_done_callback(lambda _: self._control.answer(request, None))
+            return
         elif isinstance(message, Retire):
             self._is_done = True
         self._control.answer(request, answer)
@@ -259,7 +266,7 @@ class Monitor:
             self._sockets = Sockets(order.private_key)
             return self._joining.listen_if_hub(self._sockets, order, self._assignment.options)
         except LinkError as error:
-            self._outlet.say(
+            self._output.say(
                 f"warning: the monitor of rank {order.rank} has no link: {error}. Protection is local only."
             )
             return None
@@ -272,7 +279,7 @@ class Monitor:
         self._node, self._published = node, (NEVER, ())
         self._look()
         if not self._is_ending:
-            self._leader = Leader(node, self._outlet, self._current_assignment, self._clock, self._leader)
+            self._leader = Leader(node, self._output, self._current_assignment, self._clock, self._leader)
         self._keeper.wake()
 
     # What the leader asks of every monitor.
@@ -283,23 +290,23 @@ class Monitor:
             state = self._look(publish=False)
             node.answer(question_id, NO_EVIDENCE, state.seen_at, state)
         elif isinstance(question, Collect):
-            self._stay.extend(self._clock() + collectors.time_limit(question))
+            self._exit_delay.extend(self._clock() + collectors.time_limit(question))
             if state.dead or state.failed:
                 self._leader.note_that_a_leader_knows()
             if question.ranks is None or node.rank in unpack_ranks(question.ranks, node.size):
-                self._answer_later(question_id, partial(collectors.collect, self._subject(), question))
+                self._answer_later(question_id, partial(collectors.collect, self._sources(), question))
         elif isinstance(question, Examine):
             is_done = self._watcher.vitals.findings.vitality.examined_at > self._clock() - question.seconds_late
             if not is_done and node.rank in unpack_ranks(question.ranks, node.size):
-                self._watcher.vitals.order_examination(partial(examine, self._subject()), self._look_soon)
+                self._watcher.vitals.order_examination(partial(examine, self._sources()), self._look_soon)
         elif isinstance(question, Hold):
-            self._stay.extend(self._clock() + question.seconds)
+            self._exit_delay.extend(self._clock() + question.seconds)
             self._control.tell(question)
         elif isinstance(question, Save) and question.rank == node.rank:
-            self._answer_later(question_id, partial(ender.save, self._watcher, self._control, question))
+            self._answer_later(question_id, partial(termination.save, self._watcher, self._control, question))
         elif isinstance(question, WrapUp):
             self._was_reported = True
-            self._stay.extend(self._clock() + question.seconds + self._assignment.options.notify_timeout)
+            self._exit_delay.extend(self._clock() + question.seconds + self._assignment.options.notify_timeout)
             self._answer_later(question_id, partial(self._wrap_up, question))
         elif isinstance(question, AskUnfinished):
             if not question.skipped or node.rank not in unpack_ranks(question.skipped, node.size):
@@ -308,20 +315,18 @@ class Monitor:
                 self._last_work = work
                 self._answer_later(question_id, work.look)
         elif isinstance(question, Release):
-            self._stay.is_released = state.dead
+            self._exit_delay.is_released = state.dead
         elif isinstance(question, End) and not self._is_ending:
             self._is_ending = True
-            if not self._follows_root_cause(question):
-                self._stay.let_stand_in_go()
             node.post(self._leader.stand_down)  # not from here, which may be inside the leader's own step
             threads.start("end", partial(self._end, question, self._look(publish=False)))
 
     def _wrap_up(self, order: WrapUp) -> None:
-        threads.run_within("files", 1.0, partial(error_file.write, order, self._watcher.state))
-        ender.wrap_up(self._watcher, self._control, order)
+        threads.run_within("files", 1.0, partial(termination.tell_launcher, order, self._watcher.state))
+        termination.wrap_up(self._watcher, self._control, order)
 
-    def _subject(self) -> collectors.Subject:
-        return collectors.Subject(self._watcher, self._stacks, self._dumps, self._control, self._assignment.options)
+    def _sources(self) -> collectors.Sources:
+        return collectors.Sources(self._watcher, self._stacks, self._dumps, self._control, self._assignment.options)
 
     def _answer_later(self, question_id: str, work: Callable[[], Evidence | None]) -> None:
         def answer(future: Future[Evidence | None]) -> None:
@@ -333,7 +338,7 @@ class Monitor:
 
     def _follows_root_cause(self, order: End) -> bool:
         root_causes = unpack_ranks(order.root_causes, self._node.size)
-        is_one_nearby = any(rank in root_causes for rank in launcher.ranks_of_own_torchrun())
+        is_one_nearby = any(rank in root_causes for rank in launcher.summarized_ranks())
         return is_one_nearby and self._node.rank not in root_causes
 
     def _end(self, order: End, state: RankState) -> None:
@@ -342,10 +347,11 @@ class Monitor:
             kills_descendants = order.is_abort or not chose_its_end(state)
             if kills_descendants and state.dead and not order.is_abort:
                 self._kill_what_is_left()
-            if not self._ender.end(order.status, kills_descendants):
-                waited = duration(ender.RELEASE_LIMIT)
+            if not self._terminator.end(order.status, kills_descendants):
+                waited = duration(termination.RELEASE_LIMIT)
                 say(f"rank {self._node.rank} is still there {waited} after SIGKILL; its host may need a reboot.")
-            self._stay.wait_until_stand_in_is_dismissed()
+            if self._follows_root_cause(order):
+                self._exit_delay.await_end_of_supervisor()
         finally:
             self._node.post(partial(self._take_request, Request(Retire(), None)))
 

@@ -6,21 +6,12 @@ import inspect
 import os
 import sys
 import time
-from typing import Callable, NamedTuple
+from typing import Callable
 
+from hvdsafe.model.verdict import Abort
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import say
-
-
-class Abort(NamedTuple):
-    """What an `on_abort` callback is told."""
-
-    cause: str
-    culprits: tuple[int, ...]
-    summary: str
-    report: str | None  # the path of report.txt, on the host that wrote it
-
 
 _callbacks: list[Callable[[Abort], object]] = []
 

@@ -10,9 +10,9 @@ import threading
 import traceback
 from typing import Any, Callable, NoReturn
 
+from hvdsafe.adapters import hooks
+from hvdsafe.adapters.error_text import describe
 from hvdsafe.errors import CudaError, MismatchError, PeerError
-from hvdsafe.frameworks import hooks
-from hvdsafe.frameworks.error_text import describe
 from hvdsafe.gpu.log_lines import is_gpu_fault
 from hvdsafe.model.evidence import PythonFrame
 from hvdsafe.model.state import Failure, Phase
@@ -22,7 +22,7 @@ from hvdsafe.util.text import shorten
 
 class Listener(abc.ABC):
     @abc.abstractmethod
-    def is_echo(self, error: BaseException) -> bool: ...
+    def is_peer_error(self, error: BaseException) -> bool: ...
 
     @abc.abstractmethod
     def alert(self) -> None:
@@ -40,7 +40,7 @@ def _kind_of(error: BaseException, text: str, listener: Listener) -> Failure:
         return Failure.INTERRUPT
     if isinstance(error, CudaError) or is_gpu_fault(text):
         return Failure.GPU_FAULT
-    return Failure.ECHO if isinstance(error, PeerError) or listener.is_echo(error) else Failure.EXCEPTION
+    return Failure.PEER_ERROR if isinstance(error, PeerError) or listener.is_peer_error(error) else Failure.EXCEPTION
 
 
 def _is_uncaught(error: BaseException) -> bool:
@@ -127,18 +127,18 @@ class Endings:
     def _on_main_done(self) -> None:
         if os.getpid() == self._pid:
             self._note(getattr(sys, "last_value", None))  # in case the program has replaced our excepthook
-            self._note_caught_echo()
+            self._note_caught_peer_error()
             recorder.note_facts(phase=Phase.EXITING)
             if recorder.facts.failure not in (Failure.NONE, Failure.INTERRUPT):
                 self._listener.await_verdict()
         self._join_threads()
 
-    def _note_caught_echo(self) -> None:
+    def _note_caught_peer_error(self) -> None:
         """A rank that catches the error of another's going, and then exits with a failure, is not the one to blame."""
         text = recorder.error_since_last_step()
         is_failing = recorder.facts.status and recorder.facts.failure is Failure.NONE
-        if is_failing and self._listener.is_echo(RuntimeError(text)):
-            recorder.note_facts(failure=Failure.ECHO, failure_text=text)
+        if is_failing and self._listener.is_peer_error(RuntimeError(text)):
+            recorder.note_facts(failure=Failure.PEER_ERROR, failure_text=text)
             self._listener.alert()
 
     def _on_handlers_done(self) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from hvdsafe import launcher
-from hvdsafe.backends import horovod, torch_distributed
-from hvdsafe.frameworks import late_hooks
+from hvdsafe.adapters import late_hooks
+from hvdsafe.adapters.horovod import horovod_backend
+from hvdsafe.adapters.torch import torch_distributed
+from hvdsafe.launchers import launcher
 from hvdsafe.rank.session import session
 
 _is_run_by_command = False
@@ -42,13 +43,13 @@ def _on_spawn(*_: Any, **__: Any) -> None:
 
 def _step_aside(problem: str) -> None:
     """A process that never gets through init would be ended for that."""
-    if session.is_supervised():
+    if session.is_monitored():
         launcher.warn_once(f"this process is not protected. {problem}")
         session.stop_protection()
 
 
 @functools.lru_cache(maxsize=None)
 def install() -> None:
-    horovod.intercept_init(session.start)
+    horovod_backend.intercept_init(session.start)
     torch_distributed.intercept_init(_on_init_process_group)
     late_hooks.install([late_hooks.Place("torch.multiprocessing.spawn", "ProcessContext", "__init__", _on_spawn)])

@@ -8,13 +8,15 @@ import sys
 import textwrap
 from typing import Any, NoReturn
 
-from hvdsafe import launcher
 from hvdsafe import options as option_table
-from hvdsafe.backends import horovod, torch_distributed
-from hvdsafe.backends.mpi import MpiBackend
+from hvdsafe.adapters.horovod import horovod_backend
+from hvdsafe.adapters.mpi.mpi_backend import MpiBackend
+from hvdsafe.adapters.torch import torch_distributed
 from hvdsafe.errors import OptionError, UsageError
-from hvdsafe.rank import interception, resumption
+from hvdsafe.launchers import horovodrun, launcher, torchrun
+from hvdsafe.rank import interception
 from hvdsafe.rank.session import session
+from hvdsafe.retry import resumption
 from hvdsafe.util import values
 from hvdsafe.util.spawn import OWNER_VARIABLE
 
@@ -48,14 +50,14 @@ def _likely_backend() -> str:
     if session.backend_name not in (None, "torch"):
         return str(session.backend_name)
     # Some libraries import Horovod wherever it is installed, and some Horovod programs also have a process group.
-    is_for_torch = torch_distributed.is_initialized() and not horovod.loaded_frameworks()
-    return "torch" if is_for_torch or launcher.is_under_torchrun() else "horovod"
+    is_for_torch = torch_distributed.is_initialized() and not horovod_backend.loaded_frameworks()
+    return "torch" if is_for_torch or torchrun.is_in_use() else "horovod"
 
 
 def _init_horovod(comm: Any, process_sets: Any, config: object, options: dict[str, object]) -> None:
-    horovod.version()
+    horovod_backend.version()
     protect(config=config, **options)
-    horovod.init(comm, process_sets)
+    horovod_backend.init(comm, process_sets)
 
 
 def _init_mpi(comm: Any, process_sets: Any, config: object, options: dict[str, object]) -> None:
@@ -89,7 +91,7 @@ def protect(*, config: object = None, **options: object) -> None:
     In a RETURNN config, this one call is enough: its `hvdsafe_*` entries are read when RETURNN makes that call.
     """
     is_enabled = session.check_options(config, options).enabled
-    if is_enabled and launcher.is_elastic():
+    if is_enabled and horovodrun.is_elastic():
         raise UsageError(
             "hvdsafe does not support elastic Horovod, where a failed rank is replaced and the job goes on. "
             "Launch with a fixed number of ranks, or set HVDSAFE_ENABLED=false."
@@ -111,13 +113,13 @@ def _is_installed(package: str) -> bool:
 def protect_at_once() -> bool:
     """For `hvdsafe run`, which knows that this process is the rank. Returns whether it is protected."""
     interception.note_run_by_command()
-    if launcher.is_elastic():
+    if horovodrun.is_elastic():
         if session.check_options(None, {}).enabled:
             launcher.warn_once("elastic Horovod is not supported, so this job runs unprotected.")
         return False
     protect()
     session.protect()
-    return session.is_supervised()
+    return session.is_monitored()
 
 
 def shutdown() -> None:

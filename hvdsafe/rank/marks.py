@@ -76,7 +76,7 @@ def cuda_synchronize(timeout: object = None) -> None:
 
 
 def synchronize(seconds: float, when: str) -> None:
-    is_watched = session.is_supervised() and session.is_up
+    is_watched = session.is_monitored() and session.is_up
     if is_watched and session.options.action == "abort":
         patience = seconds + session.options.gpu_dump + 60  # the monitor ends the job first
     else:

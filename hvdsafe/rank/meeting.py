@@ -6,13 +6,12 @@ Nothing in it is a secret, because it may pass through a store that anyone can r
 from __future__ import annotations
 
 import os
-import secrets
 import socket
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from hvdsafe import launcher
-from hvdsafe.backends.base import Exchange
+from hvdsafe.adapters.backend import Exchange
+from hvdsafe.launchers import launcher
 from hvdsafe.link import topology
 from hvdsafe.model.messages import Connect, Endpoint, Hub, Listen
 from hvdsafe.options import SECRETS, Options, settle
@@ -59,7 +58,7 @@ class Meeting:
     def link_monitors(self, protection: Protection | None) -> None:
         first, own = self._ranks[0], self._ranks[self._rank]
         is_one_host = all(introduction.network == own.network for introduction in self._ranks)
-        order = Listen(self._rank, self._size, secrets.token_hex(32), is_one_host)
+        order = Listen(self._rank, self._size, os.urandom(32).hex(), is_one_host)
         endpoints = self._exchange(codec.encode(protection.listen(order) if protection else None))
 
         def endpoint_of(rank: int) -> Endpoint | None:

@@ -19,11 +19,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Callable
 
-from hvdsafe import launcher
 from hvdsafe.gpu.probe import StreamWait
 from hvdsafe.jobdir import store
+from hvdsafe.launchers import launcher, mpich
+from hvdsafe.launchers.open_mpi_connection import Mailbox
 from hvdsafe.link.control import Control
-from hvdsafe.model import saves
 from hvdsafe.model.messages import (
     About,
     Configure,
@@ -36,22 +36,26 @@ from hvdsafe.model.messages import (
     Ping,
     Retire,
     Setup,
+    TidyUp,
 )
 from hvdsafe.options import Options
-from hvdsafe.rank import callbacks, rescuer, stand_in, stderr_route
+from hvdsafe.rank import callbacks
 from hvdsafe.rank.responder import Responder
 from hvdsafe.rank.signal_pipe import SignalPipe
-from hvdsafe.rank.stderr_route import StderrRoute
 from hvdsafe.record import layout
 from hvdsafe.record.exit_switch import ExitSwitch
-from hvdsafe.record.launcher_connection import Mailbox
 from hvdsafe.record.stopwatch import stopwatch
 from hvdsafe.record.writer import recorder
+from hvdsafe.rescuing import rescuer
+from hvdsafe.retry import protocol
+from hvdsafe.supervisor import start, stderr_route
+from hvdsafe.supervisor.stderr_route import StderrRoute
 from hvdsafe.util import debug, linux, paths, spawn, threads
 from hvdsafe.util.descriptors import OwnedDescriptors
 from hvdsafe.util.text import say, shorten
 
 _RESTARTS = 3
+_TIDY_UP_LIMIT = 5.0
 _SILENT_SECONDS = 10  # a monitor that has not ticked for this long is stopped or wedged
 _LISTED_VARIABLES = (
     "CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "JOB_ID", "HOROVOD_CONTROLLER", "HVDSAFE_ATTEMPT",
@@ -88,12 +92,12 @@ class Protection:
         undo.callback(switch.disarm)
         if options.read_stderr and stderr_route.needs_relay():
             with debug.ignoring(OSError):  # reports then lack the rank's last words
-                self._stderr = StderrRoute(self._owned)
+                self._stderr = StderrRoute(self._owned, start.relay())
         self._signals = SignalPipe(self._owned)
         dump = self._owned.adopt(linux.memory_file("hvdsafe-dump"))
         pipe, copy = (self._stderr.pipe, self._stderr.copy) if self._stderr else (None, None)
         self._mailbox = Mailbox(self._owned)
-        to_launcher = (launcher.pmi_socket(), self._mailbox.reader, stand_in.lifeline())
+        to_launcher = (mpich.pmi_socket(), self._mailbox.reader, start.hold_pipe())
         self._shared = Descriptors(record, dump, self._signals.reader, switch.writer, pipe, copy, *to_launcher)
         self._start_monitor()
         undo.callback(lambda: self._control.detach())
@@ -155,6 +159,11 @@ class Protection:
     def share_connection_to_launcher(self) -> None:
         with debug.ignoring(OSError):
             self._mailbox.send_connection()
+
+    def let_monitor_tidy_up(self) -> None:
+        """Waits for the monitor's last files, where the end of this process would kill it before it writes them."""
+        if self.is_active and self._shared.hold_pipe is None and launcher.kills_leftovers():
+            self._control.ask_within(_TIDY_UP_LIMIT, TidyUp(), Ping)
 
     def alert(self) -> None:
         self._control.tell(Look())
@@ -248,13 +257,15 @@ class Protection:
         self.is_active = False
         self._control.detach()
         if self._stderr is not None and self._owned.are_intact():
-            self._stderr.stand_in_for_relay()
+            self._stderr.relay_if_needed()
         _say_without_waiting(f"warning: the monitor of pid {os.getpid()} has gone; this rank goes on unprotected.")
         if self._listen is not None and self._connect is not None and self._listen.size > 1:
             with debug.ignoring(Exception):
-                from hvdsafe.rank.farewell import say_farewell  # it loads ZeroMQ, which a rank otherwise never does
+                from hvdsafe.rank.unwatched_notice import (
+                    announce_unwatched,  # it loads ZeroMQ, which a rank otherwise never does
+                )
 
-                say_farewell(self._listen, self._connect, self._settings.options)
+                announce_unwatched(self._listen, self._connect, self._settings.options)
 
 
 def _say_without_waiting(message: str) -> None:
@@ -269,12 +280,12 @@ def _mpi_has_started() -> bool:
 
 
 def _settings(options: Options, dumps: DumpPlaces | None) -> Configure:
-    token = os.environ.get(launcher.RETRY_TOKEN_VARIABLE)
+    token = os.environ.get(protocol.TOKEN_VARIABLE)
     about = About(
         time=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         command=shorten(sys.argv[0] if sys.argv else "", 200),  # arguments may hold passwords
         environment={name: os.environ[name] for name in _LISTED_VARIABLES if name in os.environ},
-        retry_mark=saves.digest(token) if token else "",
+        retry_mark=protocol.digest(token) if token else "",
     )
     metrics_file = options.metrics_file and paths.absolute(options.metrics_file)
     absolute = dataclasses.replace(options, dir=paths.absolute(options.dir), metrics_file=metrics_file)

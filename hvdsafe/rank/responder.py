@@ -8,7 +8,7 @@ import time
 from types import FrameType
 from typing import Callable
 
-from hvdsafe.frameworks import tf_step_count
+from hvdsafe.adapters.tensorflow import tf_step_count
 from hvdsafe.gpu.probe import StreamWait, probe
 from hvdsafe.link.control import Control, Request
 from hvdsafe.model.evidence import NATIVE_THREAD_NAME, PythonFrame, PythonThread
@@ -31,8 +31,10 @@ from hvdsafe.model.messages import (
     Waits,
     WrapUp,
 )
-from hvdsafe.rank import callbacks, rescuer, waits
-from hvdsafe.record.gate import gate
+from hvdsafe.model.verdict import Abort
+from hvdsafe.rank import callbacks, waits
+from hvdsafe.rescuing import rescuer
+from hvdsafe.rescuing.gate import gate
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import shorten
 
@@ -101,7 +103,7 @@ class Responder:
             return Saved(rescuer.attempt(question))
         if isinstance(question, WrapUp):
             self._before_end()
-            abort = callbacks.Abort(question.cause, question.culprits, question.summary, question.report)
+            abort = Abort(question.cause, question.culprits, question.summary, question.report)
             callbacks.run(abort, question.seconds)
             self.wrapped_up.set()
         return Ping()

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Callable
 
-from hvdsafe.frameworks import hooks
+from hvdsafe.adapters import hooks
+from hvdsafe.rank.session import session
 from hvdsafe.record.writer import recorder
+from hvdsafe.supervisor import start
 from hvdsafe.util import debug, spawn
 
 RUN = [*spawn.module_words("hvdsafe"), "run"]  # the new Python may have another path
@@ -16,7 +18,8 @@ _FLAGS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 
 
 def keep_protected(script: str | None) -> None:
-    """All of os's exec functions end in these two."""
+    """Wraps `execv` and `execve`, in which all of os's exec functions end."""
+    real_execve = os.execve
     pid, own_script = os.getpid(), script and os.path.abspath(script)
 
     def wrap(real_exec: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,9 +28,14 @@ def keep_protected(script: str | None) -> None:
             with debug.ignoring(OSError, TypeError, ValueError):
                 if os.getpid() == pid:
                     command = protected_command(path, [os.fsdecode(word) for word in argv], own_script)
-            recorder.note_facts(is_restarting=command is not None)
+            if command is None:
+                return real_exec(path, argv, *more, **named)
+            environment = more[0] if more else named.get("env", os.environ)
+            session.give_stderr_back()
+            recorder.note_facts(is_restarting=True)
             try:
-                return real_exec(*((sys.executable, command) if command else (path, argv)), *more, **named)
+                with start.handing_over() as variables:
+                    return real_execve(sys.executable, command, {**environment, **variables})
             finally:
                 recorder.note_facts(is_restarting=False)
 
@@ -43,10 +51,10 @@ def protected_command(path: Any, argv: Sequence[str], own_script: str | None) ->
     same_folder = os.path.dirname(os.path.abspath(path)) == os.path.dirname(sys.executable)  # so the same environment
     if not same_folder or not os.path.samefile(path, sys.executable):
         return None
-    start = 1
-    while start < len(argv) and argv[start].startswith("-") and argv[start][:2] not in ("-", "-c", "-m"):
-        start += 2 if argv[start] in _FLAGS_WITH_VALUE else 1
-    flags, program = argv[1:start], list(argv[start:])
+    first = 1
+    while first < len(argv) and argv[first].startswith("-") and argv[first][:2] not in ("-", "-c", "-m"):
+        first += 2 if argv[first] in _FLAGS_WITH_VALUE else 1
+    flags, program = argv[1:first], list(argv[first:])
     if program[:3] == ["-m", "hvdsafe", "run"]:
         program = program[3:]
     if program[:1] == ["-m"] or (program and os.path.isfile(program[0])):

@@ -6,7 +6,6 @@ import atexit
 import faulthandler
 import math
 import os
-import secrets
 import shutil
 import threading
 import time
@@ -14,16 +13,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
-from hvdsafe import launcher
-from hvdsafe.backends.base import Backend, Exchange
+from hvdsafe.adapters import positions
+from hvdsafe.adapters.backend import Backend, Exchange
+from hvdsafe.adapters.returnn import returnn_config
+from hvdsafe.adapters.tensorflow import tensorflow
 from hvdsafe.errors import UsageError
-from hvdsafe.frameworks import positions, returnn, tensorflow
 from hvdsafe.gpu import dump_arming
 from hvdsafe.gpu.probe import StreamWait
+from hvdsafe.launchers import horovodrun, launcher
 from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.messages import DumpPlaces
 from hvdsafe.model.state import Doing, Failure, Phase
+from hvdsafe.model.verdict import Abort
 from hvdsafe.options import Options, resolve
 from hvdsafe.rank import callbacks, endings
 from hvdsafe.rank.meeting import Meeting
@@ -48,7 +50,7 @@ class Session(endings.Listener):
         self._config: object = None
         self._given: dict[str, Any] = {}  # the options that were set for this rank, checked
         self._settled: dict[str, Any] = {}  # what the ranks have agreed on, where they differed
-        self._owner = secrets.token_hex(8)
+        self._owner = os.urandom(8).hex()
         self._protection: Protection | None = None
         self._dump_places: DumpPlaces | None = None  # CUDA keeps them for the life of the process
         self._endings: endings.Endings | None = None
@@ -66,7 +68,7 @@ class Session(endings.Listener):
     def backend_name(self) -> str | None:
         return None if self._backend is None else self._backend.name
 
-    def is_supervised(self) -> bool:
+    def is_monitored(self) -> bool:
         return self._protection is not None and self._protection.is_active
 
     def is_helper_of_a_rank(self) -> bool:
@@ -87,7 +89,7 @@ class Session(endings.Listener):
 
     def protect(self) -> None:
         """Starts, stops or adjusts protection, to suit the options as they are now."""
-        given = resolve(self._arguments, returnn.find_config() if self._config is None else self._config)
+        given = resolve(self._arguments, returnn_config.find_config() if self._config is None else self._config)
         if self._has_shut_down:
             self._has_shut_down, self._settled = False, {}
             self.stop_protection()
@@ -135,7 +137,7 @@ class Session(endings.Listener):
         return self._dump_places
 
     def _remove_unwatched_dumps(self) -> None:
-        if self._dump_places is not None and not self.is_supervised():  # or else the monitor will
+        if self._dump_places is not None and not self.is_monitored():  # or else the monitor will
             shutil.rmtree(self._dump_places.own_folder, ignore_errors=True)
 
     def _compute_stream(self) -> StreamWait | None:
@@ -193,14 +195,12 @@ class Session(endings.Listener):
             raise
         new_threads = threads.all_native_ids() - threads_before - set(threads.native_ids().values())
         recorder.note_facts(backend_threads=(*recorder.facts.backend_threads, *new_threads))
-        self._channel = Channel(
-            world, self.is_supervised, self._end_alone, self._on_mismatch, tensorflow.is_end_of_data
-        )
+        self._channel = Channel(world, self.is_monitored, self._end_alone, self._on_mismatch, tensorflow.is_end_of_data)
         channel.use(self._channel)
         os.environ[_RANK_VARIABLE] = str(os.getpid())
 
     def _meet(self, rank: int, size: int, exchange: Exchange) -> None:
-        if launcher.is_elastic():
+        if horovodrun.is_elastic():
             return  # no rank of such a job has a monitor
         meeting = Meeting(rank, size, exchange, self._given)
         self._settled = meeting.settle_options()
@@ -250,24 +250,24 @@ class Session(endings.Listener):
         if protection is not None:
             protection.forget_in_child()
         recorder.detach()
-        self._owner, self._endings = secrets.token_hex(8), None
+        self._owner, self._endings = os.urandom(8).hex(), None
 
     # Failures of this rank.
 
     def abort(self, reason: str) -> NoReturn:
         self._fail(Failure.REQUESTED, reason)
-        if self.is_supervised():
+        if self.is_monitored():
             self._await_wrap_up()
             self._await_end(_VERDICT_WAIT)
         else:
-            callbacks.run(callbacks.Abort(Cause.REQUESTED.value, (), reason, None), self.options.callback_timeout)
+            callbacks.run(Abort(Cause.REQUESTED.value, (), reason, None), self.options.callback_timeout)
         say(f"ending this rank: {reason}")
         os._exit(self.options.exit_code)
 
     def fail_and_await_end(self, kind: Failure, text: str) -> None:
         """Returns only if nothing ends the job."""
         self._fail(kind, text)
-        if self.is_supervised():
+        if self.is_monitored():
             self.await_verdict()
             # Under action="warn", long enough for the monitors to see where this rank is.
             self._await_end(_VERDICT_WAIT if self.options.action == "abort" else 2.0)
@@ -301,8 +301,8 @@ class Session(endings.Listener):
             time.sleep(seconds)
             seconds = self._protection.responder.held_until - time.monotonic() if self._protection else 0.0
 
-    def is_echo(self, error: BaseException) -> bool:
-        return self._backend is not None and self._backend.is_echo(error)
+    def is_peer_error(self, error: BaseException) -> bool:
+        return self._backend is not None and self._backend.is_peer_error(error)
 
     def alert(self) -> None:
         if self._protection is not None and self._protection.is_active:
@@ -310,12 +310,17 @@ class Session(endings.Listener):
 
     def await_verdict(self) -> None:
         """Keeps a rank that has failed where it is, until the others have given their evidence."""
-        if self.is_supervised() and self.options.action == "abort":
+        if self.is_monitored() and self.options.action == "abort":
             self._await_wrap_up()
+
+    def give_stderr_back(self) -> None:
+        if self._protection is not None:
+            self._protection.give_stderr_back()
 
     def before_process_ends(self) -> None:
         if self._protection is not None:
             self._protection.give_stderr_back()
+            self._protection.let_monitor_tidy_up()
             if not endings.skips_mpi_finalize():
                 self._protection.share_connection_to_launcher()
             if self._protection.is_active and self._protection.responder.wrapped_up.is_set():

@@ -17,7 +17,7 @@ import types
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hvdsafe.diagnosis.stacks import is_users
+from hvdsafe.model.frames import is_users
 from hvdsafe.model.workers import Trail
 from hvdsafe.util import threads
 

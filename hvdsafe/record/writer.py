@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import itertools
 import json
@@ -16,7 +17,6 @@ from typing import Any
 
 from hvdsafe.model.facts import Facts
 from hvdsafe.record import layout, notes
-from hvdsafe.record.gate import gate
 from hvdsafe.record.layout import ENTERED_AT, FINISHED_AT, IDLE, Activity, Cell, Section
 from hvdsafe.record.stopwatch import stopwatch
 from hvdsafe.util import codec, threads
@@ -28,6 +28,23 @@ _SECTIONS_OF_EACH_KIND = 32
 _PLAIN_TYPES = frozenset((int, float, str, bool, type(None)))
 _NOTES_START = layout.NOTES.offset
 _NOTES_ROOM = layout.NOTES.size - layout.FRAME_OVERHEAD
+
+
+class CallObserver(abc.ABC):
+    """Is told of each call that a hook sees, and may hold the thread or raise."""
+
+    @abc.abstractmethod
+    def reset(self) -> None: ...
+
+    @abc.abstractmethod
+    def note_submission(self, collective: str) -> None:
+        """A collective is being started whose wait comes later."""
+
+    @abc.abstractmethod
+    def note_entry(self, slot: Slot, activity: Activity, arguments: tuple[Any, ...] = ()) -> None: ...
+
+    @abc.abstractmethod
+    def note_exit(self, slot: Slot, has_failed: bool) -> None: ...
 
 
 class Slot:
@@ -46,8 +63,8 @@ class Slot:
     def enter(self, activity: Activity) -> Activity:
         """Returns the outer activity, to hand to `finish` or `fail`."""
         outer = self.current
-        if gate.is_armed:
-            gate.note_entry(self, activity)
+        if recorder.observer:
+            recorder.observer.note_entry(self, activity)
         if stopwatch.owner is self.words:
             stopwatch.switch(outer, activity)
         self.current = activity
@@ -56,8 +73,8 @@ class Slot:
         return outer
 
     def finish(self, outer: Activity) -> None:
-        if gate.is_armed:
-            gate.note_exit(self, has_failed=False)
+        if recorder.observer:
+            recorder.observer.note_exit(self, has_failed=False)
         now, counter = monotonic_ns(), self.current.counter
         if now >= stopwatch.due:
             stopwatch.note_finish(self.words, self.current, outer, now, self._counted_at[counter])
@@ -67,8 +84,8 @@ class Slot:
         self.frame[:] = outer.encoded
 
     def fail(self, outer: Activity) -> None:
-        if gate.is_armed:
-            gate.note_exit(self, has_failed=True)
+        if recorder.observer:
+            recorder.observer.note_exit(self, has_failed=True)
         collective = self.current.traits & layout.COLLECTIVE
         self.words[layout.FAILED_COLLECTIVES if collective else layout.FAILED_CALLS] += 1
         self.enter(outer)
@@ -95,6 +112,7 @@ class Recorder:
     def __init__(self) -> None:
         self._sections: dict[int, tuple[Section, float]] = {}  # each with the time at which its limit runs out
         self._ids = itertools.count(1)
+        self.observer: CallObserver | None = None
         self.detach()
 
     def attach(self, memory: mmap.mmap | bytearray) -> None:
@@ -106,7 +124,9 @@ class Recorder:
         starts = range(layout.HEADER_SIZE, layout.NOTES.offset, layout.SLOT_SIZE)
         first, *others, shared = (view[start : start + layout.SLOT_SIZE] for start in starts)
         self.thread = _ThreadSlot([Slot(first)], others, shared)
-        gate.attach(self.thread.slot)
+        self.training_slot = self.thread.slot
+        if self.observer:
+            self.observer.reset()
         self.facts = Facts()
         self._members: dict[str, str] = {}
         stopwatch.attach(partial(self._write_bytes, layout.STEP_TIMES), lambda: self.facts.service_threads)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Dict, Tuple
 
-from hvdsafe.diagnosis import busy, stacks
+from hvdsafe.diagnosis import busy
 from hvdsafe.diagnosis.roles import Job, describe, how_far
 from hvdsafe.jobdir.store import FORMAT
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.frames import is_ours
 from hvdsafe.model.state import RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.report import headline
@@ -106,7 +107,7 @@ def group_stacks(evidence: Mapping[int, Evidence], first: set[int]) -> list[Stac
 
 def _without_our_frames(thread: PythonThread) -> tuple[PythonFrame, ...]:
     """Ranks that poll in the same barrier are caught at different lines of it."""
-    return tuple(frame for frame in thread.frames if not stacks.is_ours(frame.file))
+    return tuple(frame for frame in thread.frames if not is_ours(frame.file))
 
 
 def _group(ranks: list[int], evidence: Mapping[int, Evidence]) -> StackGroup:

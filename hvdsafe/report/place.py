@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from hvdsafe.diagnosis import stacks
 from hvdsafe.diagnosis.roles import describe, how_far
 from hvdsafe.model.evidence import NO_EVIDENCE, Blocker, Child, Evidence, NativeThread, PythonFrame
+from hvdsafe.model.frames import is_ours, is_users
 from hvdsafe.model.state import Doing, Phase, RankState
 from hvdsafe.util.text import shorten, step_duration
 
@@ -23,7 +24,7 @@ _LONGEST_KERNEL = 200
 def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     found = evidence.get(state.rank, NO_EVIDENCE)
     if found.own_thread is not None:
-        ours = [frame for frame in found.own_thread.frames if stacks.is_ours(frame.file)]
+        ours = [frame for frame in found.own_thread.frames if is_ours(frame.file)]
         parts = ["in hvdsafe's own thread, which holds the GIL", _line(ours[-1] if ours else None)]
     elif found.traceback:
         parts = [_line(_telling_frame(found.traceback)), _kernels(found)]
@@ -44,7 +45,7 @@ def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
 def hung_child(found: Evidence) -> Child | None:
     """One that is in the user's code, and does not just wait for its next task."""
     working = [child for child in found.children if not stacks.awaits_work(child)]
-    return next((child for child in working if any(stacks.is_users(frame.file) for frame in child.frames)), None)
+    return next((child for child in working if any(is_users(frame.file) for frame in child.frames)), None)
 
 
 def main_blocker(state: RankState, found: Evidence) -> Blocker | None:
@@ -71,9 +72,9 @@ def _telling_frame(frames: Sequence[PythonFrame]) -> PythonFrame | None:
     """The innermost frame of the user's, or else of a library above the frameworks, such as RETURNN."""
 
     def is_above_frameworks(file: str) -> bool:
-        return not (_FRAMEWORK_PATH.search(file) or _PYTHON_PATH.search(file) or stacks.is_ours(file))
+        return not (_FRAMEWORK_PATH.search(file) or _PYTHON_PATH.search(file) or is_ours(file))
 
-    users = [frame for frame in frames if stacks.is_users(frame.file)]
+    users = [frame for frame in frames if is_users(frame.file)]
     above = [frame for frame in frames if is_above_frameworks(frame.file)]
     return (users or above or frames)[-1] if frames else None
 
@@ -81,7 +82,7 @@ def _telling_frame(frames: Sequence[PythonFrame]) -> PythonFrame | None:
 def _function_run_by_an_op(found: Evidence) -> list[PythonFrame]:
     for thread in found.python:
         if not thread.main and any(frame.file.endswith("ops/script_ops.py") for frame in thread.frames):
-            return [frame for frame in thread.frames if stacks.is_users(frame.file)]
+            return [frame for frame in thread.frames if is_users(frame.file)]
     return []
 
 

@@ -18,6 +18,7 @@ from hvdsafe.model.evidence import (
     PythonFrame,
     PythonThread,
 )
+from hvdsafe.model.frames import is_ours, is_users
 from hvdsafe.report.build import StackGroup
 from hvdsafe.util.text import name_ranks, shorten
 
@@ -61,7 +62,7 @@ def of_children(children: Sequence[Child], rank: int, detail: Detail) -> Iterato
 def _python_threads(threads: Sequence[PythonThread], detail: Detail) -> Iterator[str]:
     idle = [thread for thread in threads if stacks.is_idle_in_python(thread) and detail < Detail.EVERYTHING]
     for thread in threads:
-        has_users_code = any(stacks.is_users(frame.file) for frame in thread.frames)
+        has_users_code = any(is_users(frame.file) for frame in thread.frames)
         is_telling = has_users_code or thread.name == OWN_THREAD_NAME
         is_wanted = thread.main or detail >= (Detail.TELLING if is_telling else Detail.FULL)
         if is_wanted and thread not in idle:
@@ -105,8 +106,8 @@ def _python_frames(frames: Sequence[PythonFrame], detail: Detail) -> Iterator[st
         file = frame.file if is_full else re.sub(r".*/((site|dist)-packages|python3[.\d]*)/", "", frame.file)
         return f"{file}:{frame.line} in {frame.function}"
 
-    users = [index for index, frame in enumerate(frames) if stacks.is_users(frame.file)]
-    library = [index for index, frame in enumerate(frames) if not stacks.is_ours(frame.file)]
+    users = [index for index, frame in enumerate(frames) if is_users(frame.file)]
+    library = [index for index, frame in enumerate(frames) if not is_ours(frame.file)]
     outside_frameworks = [index for index in library if not re.search(r"/(tensorflow|torch)/|^<", frames[index].file)]
     kept = {*(users or outside_frameworks)[-6:], *library[-1:]} or {len(frames) - 1}
     yield from _with_gaps(list(map(show, frames)), set(range(len(frames))) if is_full else kept)

@@ -13,6 +13,7 @@ import struct
 import time
 
 ANY_TRACER = -1
+ASKED_TO_END = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
 HELPER_NAME = "hvdsafe-helper"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15

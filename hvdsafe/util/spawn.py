@@ -24,10 +24,15 @@ def module_words(module: str, folders: Sequence[str] = ()) -> list[str]:
     return ["-c", code, module]
 
 
+def _holds_packages(folder: str) -> bool:
+    """Returns whether packages are installed there. Under Spack or Nix, each package has such a folder of its own."""
+    # The script's folder is left out, since it may hold a file with the name of a library.
+    is_named_so = folder.rstrip("/").endswith(("site-packages", "dist-packages", ".egg"))
+    return is_named_so or any(Path(folder).glob("*.dist-info"))
+
+
 def start(module: str, *arguments: str, **popen_options: Any) -> subprocess.Popen[bytes]:
-    # The script's folder may hold a random.py or a queue.py, so only folders that hold our dependencies are passed on.
-    needed = ("zmq", "psutil", "pystack", "elftools", "pynvml.py", "requests", "apprise", "prometheus_client")
-    folders = [os.path.abspath(folder) for folder in sys.path if any(Path(folder, name).exists() for name in needed)]
+    folders = [os.path.abspath(folder) for folder in sys.path if _holds_packages(folder)]
     environment = {name: value for name, value in os.environ.items() if name not in (OWNER_VARIABLE, "PYTHONPATH")}
     command = [sys.executable, "-S", "-s", *module_words(module, folders), *arguments]
     return subprocess.Popen(command, cwd="/", env=environment, **popen_options)

@@ -84,7 +84,7 @@ class Lane:
 @dataclass
 class Channel:
     world: World
-    is_supervised: Callable[[], bool]  # a monitor enforces deadlines and ends the job
+    is_monitored: Callable[[], bool]  # a monitor enforces deadlines and ends the job
     on_missed_deadline: Callable[[str], None]  # stands in for the monitor where there is none
     on_mismatch: Callable[[str], None]
     is_end_of_data: Callable[[Exception], bool]  # a framework's way to say StopIteration

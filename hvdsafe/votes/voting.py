@@ -79,7 +79,7 @@ def cast(current: Channel, lane: Lane, name: str, flags: int, timeout: object, i
     slot = recorder.thread.slot
     if not lane.among:
         slot.words[layout.VOTES_BEGUN] += 1
-    alarm = _own_alarm(current, name, seconds) if seconds < math.inf and not current.is_supervised() else None
+    alarm = _own_alarm(current, name, seconds) if seconds < math.inf and not current.is_monitored() else None
     outer = slot.enter(activity)
     try:
         if in_turn and lane.deferred is not None:

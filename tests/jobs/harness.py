@@ -106,7 +106,7 @@ def monitors(job):
 
 
 def relays(job):
-    return [process for process, words, _ in _described(job) if "hvdsafe.record.stderr_relay" in words]
+    return [process for process, words, _ in _described(job) if "hvdsafe.supervisor.stderr_relay" in words]
 
 
 def ranks(job):

@@ -130,7 +130,7 @@ def test_under_run_each_signal_reaches_a_rank_once_and_its_status_reaches_the_la
         jobs.wait_for_file("signalled-0")
         job.process.send_signal(signal.SIGUSR1)
         jobs.wait_for_file("signalled-1")
-        assert "hvdsafe.rank.stand_in" in second.parent().cmdline()
+        assert "hvdsafe.supervisor.supervisor" in second.parent().cmdline()
         jobs.touch("stop")
         outcome = job.finish(LIMIT)
     assert "rank 0 got 2" in outcome.log and "rank 1 got 1" in outcome.log, outcome.log

@@ -7,7 +7,7 @@ import time
 from common import fault, init, rank, tell, train
 
 import hvdsafe
-from hvdsafe.launcher import launch_key
+from hvdsafe.launchers.launcher import launch_key
 
 tell("rank", rank, "on", os.uname().nodename, "has the key", launch_key())
 if rank == 1 and os.path.exists("hang-before-init"):

@@ -25,7 +25,7 @@ TROUBLES = {
     "vanished": {"died_at": 0.0, "status": 0},
     "terminated": {"died_at": 0.0, "status": -15},
     "raised": {"failure": Failure.EXCEPTION, "failure_text": "ValueError", "failed_at": 0.0},
-    "echoed": {"failure": Failure.ECHO, "failure_text": "shut down", "failed_at": 0.0},
+    "echoed": {"failure": Failure.PEER_ERROR, "failure_text": "shut down", "failed_at": 0.0},
     "retrying": {"retrying": True},
 }
 

@@ -206,7 +206,7 @@ def test_an_examination_tells_a_wait_from_a_computation(stacks, gpu, expected):
         (worker(OTHER, Kind.PYTHON, **COMPUTES), {"reads_input": True}, OPAQUE),
         (main(**COMPUTES), {"reads_input": True}, BLOCKED),
         (main(**COMPUTES), {"reads_input": True, "is_first_run": True}, OPAQUE),
-        (main(**COMPUTES, calls_mpi=True), {}, BLOCKED),
+        (main(**COMPUTES, waits_for_ranks=True), {}, BLOCKED),
     ],
 )
 def test_without_ptrace_the_call_has_to_say(spinner, call, expected):

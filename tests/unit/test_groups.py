@@ -4,17 +4,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hvdsafe.adapters.torch.torch_groups import is_nccl_running
 from hvdsafe.diagnosis import warnings
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job
-from hvdsafe.frameworks.torch_groups import is_nccl_running
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import Count, Failure, Phase
 from tests.unit.states import LIMITS, changed, state, verdict_on
 from tests.unit.test_gpus import HUNG, IDLE, PENDING, WAITS
 
 GLOO_TIMEOUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:129] Timed out waiting 300000ms for recv"
-TIMED_OUT = {"failure": Failure.ECHO, "failure_text": GLOO_TIMEOUT, "failed_at": 300.0}
+TIMED_OUT = {"failure": Failure.PEER_ERROR, "failure_text": GLOO_TIMEOUT, "failed_at": 300.0}
 
 
 def member(rank, begun, place="python", now=600, **fields):

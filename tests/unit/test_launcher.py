@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from hvdsafe import launcher
+from hvdsafe.launchers import launcher
 
 OPEN_MPI = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-a-71@1"}
 GLOO = {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2", "HOROVOD_GLOO_RENDEZVOUS_PORT": "4100"}
@@ -68,4 +68,4 @@ def test_the_innermost_launcher_gives_the_rank(environments, expected):
 @pytest.mark.parametrize(("launch", "expected"), [(TORCHRUN, [2, 3]), ({"RANK": "3", **SRUN}, [])])
 def test_the_ranks_that_share_a_torchrun(launch, expected):
     with mock.patch.dict(os.environ, {**launch, "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}, True):
-        assert list(launcher.ranks_of_own_torchrun()) == expected
+        assert list(launcher.summarized_ranks()) == expected

@@ -1,4 +1,4 @@
-"""The leader as a state machine, on a simulated clock, link and outlet."""
+"""The leader as a state machine, on a simulated clock, link and output."""
 
 import math
 from concurrent.futures import Future
@@ -11,15 +11,15 @@ from hvdsafe.diagnosis import end_order
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.jobdir.requests import Kind, Request
 from hvdsafe.jobdir.snapshots import Snapshots
+from hvdsafe.link.interface import Link
 from hvdsafe.link.roster import Round
-from hvdsafe.link.seam import Link
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, PythonFrame, PythonThread
 from hvdsafe.model.messages import About, Collect, Configure, Depth, End, Examine, Poll, Release, Save, WrapUp
+from hvdsafe.model.stages import Stage
 from hvdsafe.model.state import NEVER, Failure, Life, Phase, RankState
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.lead import abort
 from hvdsafe.monitor.lead.leader import Leader
-from hvdsafe.monitor.lead.stages import Stage
 from hvdsafe.options import Options, resolve
 from hvdsafe.util.text import unpack_ranks
 from tests.unit.states import LIMITS, changed, job, places, state
@@ -28,7 +28,7 @@ STACKS = Evidence(python=(PythonThread("MainThread", True, 1, (PythonFrame("trai
 
 
 class Simulation(Link):
-    """Is the clock, the link and the outlet. `situation` gives the states at a time; the job last moved at 0."""
+    """Is the clock, the link and the output. `situation` gives the states at a time; the job last moved at 0."""
 
     def __init__(self, situation, rank=0, is_linked=True, **options):
         self.situation, self.now = situation, 0.0
@@ -203,7 +203,7 @@ def test_under_warn_a_hang_is_reported_once_and_nothing_is_ended_or_disturbed():
     simulation.evidence = Evidence(python=(PythonThread("worker", False, 1, STACKS.main_frames),))
     simulation.run(2000)
     assert len(simulation.reports) == 1 and not simulation.orders(End) and simulation.orders(Release)
-    assert Depth.DOOMED not in [request.depth for request in simulation.orders(Collect)]
+    assert Depth.MAIN_THREAD not in [request.depth for request in simulation.orders(Collect)]
 
 
 def test_warnings_come_ever_more_rarely():

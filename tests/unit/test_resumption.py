@@ -7,15 +7,13 @@ import sys
 
 import pytest
 
-from hvdsafe import launcher
-from hvdsafe.cli import progress
-from hvdsafe.model import saves
+from hvdsafe.retry import progress, protocol
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 8), reason="needs audit hooks")
 
 PROGRAM = """
 import glob, os, tempfile, hvdsafe
-from hvdsafe.rank import resumption
+from hvdsafe.retry import resumption
 resumption.follow_under_retry(True)
 number = os.environ["HVDSAFE_ATTEMPT"]
 def write(path, mode="w"):
@@ -48,9 +46,9 @@ def test_ways_to_save(tmp_path, saving, loads, resumes):
     for attempt in "123":
         (tmp_path / "settings.json").write_text(attempt * int(attempt))
         given = {
-            launcher.RETRY_TOKEN_VARIABLE: "token",
-            saves.CARRIERS["HVDSAFE_ATTEMPT"]: attempt,
-            saves.SAVED_VARIABLE: ",".join(judge.awaited_series),
+            protocol.TOKEN_VARIABLE: "token",
+            protocol.CARRIERS["HVDSAFE_ATTEMPT"]: attempt,
+            protocol.SAVED_VARIABLE: ",".join(judge.awaited_series),
         }
         command = [sys.executable, "-c", PROGRAM.format(loads=loads, saves=saving)]
         log = subprocess.run(

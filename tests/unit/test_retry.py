@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from hvdsafe.cli import progress, restart_causes, retry
 from hvdsafe.cli.main import main
-from hvdsafe.jobdir import history
-from hvdsafe.jobdir.history import AttemptRecord, History
 from hvdsafe.model import saves
-from hvdsafe.report import attempts
+from hvdsafe.retry import command, history, history_text, progress, protocol, restart_causes
+from hvdsafe.retry.history import AttemptRecord, History
 
 DEFAULT = restart_causes.parse("default")
 
@@ -49,23 +47,23 @@ def test_without_a_report(returncode, cause):
 
 def test_only_attempts_without_progress_count():
     advanced = failed(progress="it resumed")
-    assert not retry.reason_to_stop([failed(), failed()], DEFAULT, 3, 100)
-    assert "no progress" in retry.reason_to_stop([failed()] * 3, DEFAULT, 3, 100)
-    assert not retry.reason_to_stop([failed(), failed(), *[advanced] * 50, failed()], DEFAULT, 3, 100)
-    assert "no progress" in retry.reason_to_stop([failed(), advanced, failed(), failed()], DEFAULT, 3, 100)
-    assert "--total" in retry.reason_to_stop([advanced] * 100, DEFAULT, 3, 100)
-    assert "last attempt" in retry.reason_to_stop([advanced], DEFAULT, 1, 100)
+    assert not command.reason_to_stop([failed(), failed()], DEFAULT, 3, 100)
+    assert "no progress" in command.reason_to_stop([failed()] * 3, DEFAULT, 3, 100)
+    assert not command.reason_to_stop([failed(), failed(), *[advanced] * 50, failed()], DEFAULT, 3, 100)
+    assert "no progress" in command.reason_to_stop([failed(), advanced, failed(), failed()], DEFAULT, 3, 100)
+    assert "--total" in command.reason_to_stop([advanced] * 100, DEFAULT, 3, 100)
+    assert "last attempt" in command.reason_to_stop([advanced], DEFAULT, 1, 100)
 
 
 def test_the_pause_grows_until_the_job_advances():
-    assert [retry.pause_after([failed()] * count, 2) for count in (1, 2, 3, 9, 5000)] == [2, 4, 8, 300, 300]
-    assert retry.pause_after([failed(), failed(), failed(progress="it resumed")], 2) == 2
-    assert retry.pause_after([failed()] * 3, 3600) == 3600
+    assert [command.pause_after([failed()] * count, 2) for count in (1, 2, 3, 9, 5000)] == [2, 4, 8, 300, 300]
+    assert command.pause_after([failed(), failed(), failed(progress="it resumed")], 2) == 2
+    assert command.pause_after([failed()] * 3, 3600) == 3600
 
 
 def test_the_worst_host_comes_first():
     records = [failed("unreachable", "lost"), *(failed("stuck", host) for host in ("twice", "twice", "old", "new"))]
-    assert retry.blamed_hosts(records) == ["lost", "twice", "new", "old"]
+    assert command.blamed_hosts(records) == ["lost", "twice", "new", "old"]
 
 
 @pytest.mark.parametrize(
@@ -109,8 +107,8 @@ def test_progress_by_files(told, advances):
 
 
 def test_which_files_are_checkpoints():
-    assert saves.series_of("/r/step-9/e1_0.25.pt") == saves.series_of("/r/step-10/e12_0.2.pt")
-    assert saves.series_of("/r/a/last.pt") != saves.series_of("/r/b/last.pt")
+    assert protocol.series_of("/r/step-9/e1_0.25.pt") == protocol.series_of("/r/step-10/e12_0.2.pt")
+    assert protocol.series_of("/r/a/last.pt") != protocol.series_of("/r/b/last.pt")
     assert all(map(saves.may_hold_state, ["/r/logs/last.pt", "/dev/shm/state.pkl", "/r/dialog.h5", "/r/step.txt"]))
     others = [
         "/r/a.pyc",
@@ -134,7 +132,7 @@ def test_which_files_are_checkpoints():
     ],
 )
 def test_the_tally(records, text):
-    assert attempts.tally(records) == text
+    assert history_text.tally(records) == text
 
 
 def test_report_shows_the_history_of_its_own_job(tmp_path, capsys):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from hvdsafe.cli import spare_hosts
+from hvdsafe.retry import spare_hosts
 
 ADDRESSES = {"n2": {"192.0.2.2"}, "192.0.2.2": {"192.0.2.2"}, "192.0.2.1": {"192.0.2.1"}}
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from hvdsafe.diagnosis.unfinished import Doer, UnfinishedWork
+from hvdsafe.diagnosis.unfinished import UnfinishedWork, Worker
 from hvdsafe.model.workers import Counters, Kind
 from tests.unit.states import state
 
@@ -15,25 +15,25 @@ SECTION = {"excused_until": 1000.0, "section": "save"}
 
 
 def main(done=Counters(), **fields):  # noqa: B008 - it is a tuple
-    return Doer(100, Kind.PYTHON, "main", done, **fields)
+    return Worker(100, Kind.PYTHON, "main", done, **fields)
 
 
 def child(done=Counters(), **fields):  # noqa: B008
-    return Doer(7, Kind.CHILD, "upload", done, **fields)
+    return Worker(7, Kind.CHILD, "upload", done, **fields)
 
 
-def wait_for(doer, *situation, works_until=math.inf, **fields):
+def wait_for(worker, *situation, works_until=math.inf, **fields):
     work, now = UnfinishedWork(0.0, exit_timeout=300), 0.0
     while True:
         now += LOOK
-        doers = [doer if now <= works_until else doer._replace(done=Counters())]
-        found = work.judge(now, state(0, now, *situation, **fields), doers)
+        workers = [worker if now <= works_until else worker._replace(done=Counters())]
+        found = work.judge(now, state(0, now, *situation, **fields), workers)
         if found is None or found.given_up:
             return now, found is not None
 
 
 @pytest.mark.parametrize(
-    ("doer", "situation", "fields"),
+    ("worker", "situation", "fields"),
     [
         (main(COMPUTES), ["python"], {}),
         (main(PRINTS), ["python"], {}),
@@ -46,25 +46,25 @@ def wait_for(doer, *situation, works_until=math.inf, **fields):
         (child(is_detached=True), ["python", "crashed"], {}),
     ],
 )
-def test_what_is_no_save_gets_one_look(doer, situation, fields):
-    assert wait_for(doer, *situation, **fields) == (1.0, False)
+def test_what_is_no_save_gets_one_look(worker, situation, fields):
+    assert wait_for(worker, *situation, **fields) == (1.0, False)
 
 
 @pytest.mark.parametrize(
-    ("doer", "situation", "fields"),
+    ("worker", "situation", "fields"),
     [
         (main(WRITES), ["python"], {}),
         (main(SENDS), ["python"], {}),
         (main(COMPUTES), ["python"], SECTION),
         (main(COMPUTES), ["python", "exiting"], {}),
-        (Doer(5, Kind.NATIVE, "pool", WRITES), ["allreduce"], {}),
+        (Worker(5, Kind.NATIVE, "pool", WRITES), ["allreduce"], {}),
         (child(SENDS), ["python", "crashed"], {}),
         (child(COMPUTES, is_detached=True), ["python", "finished"], {}),
     ],
 )
-def test_work_is_awaited_while_it_is_seen_and_up_to_the_limit(doer, situation, fields):
-    assert wait_for(doer, *situation, works_until=50, **fields)[0] == 60
-    assert wait_for(doer, *situation, **fields) == (300, True)
+def test_work_is_awaited_while_it_is_seen_and_up_to_the_limit(worker, situation, fields):
+    assert wait_for(worker, *situation, works_until=50, **fields)[0] == 60
+    assert wait_for(worker, *situation, **fields) == (300, True)
 
 
 def test_a_section_that_writes_has_its_own_limit():
@@ -72,11 +72,11 @@ def test_a_section_that_writes_has_its_own_limit():
 
 
 def test_a_native_thread_that_spins_does_not_hold_up_an_exit():
-    assert wait_for(Doer(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
+    assert wait_for(Worker(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
 
 
-@pytest.mark.parametrize(("doer", "place"), [(main(COMPUTES), "python"), (child(waits_for_disk=True), "allreduce")])
-def test_a_file_that_is_still_open_shows_a_save_that_writes_no_bytes_for_now(doer, place):
+@pytest.mark.parametrize(("worker", "place"), [(main(COMPUTES), "python"), (child(waits_for_disk=True), "allreduce")])
+def test_a_file_that_is_still_open_shows_a_save_that_writes_no_bytes_for_now(worker, place):
     work = UnfinishedWork(0.0, exit_timeout=300)
-    found = [work.judge(now, state(0, now, place), [doer], "ck.tmp") for now in range(1, 60)]
+    found = [work.judge(now, state(0, now, place), [worker], "ck.tmp") for now in range(1, 60)]
     assert all(one is not None and one.what and not one.given_up for one in found)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdsafe.diagnosis.whole_steps import Kind, Point, WholeSteps
+from hvdsafe.rescuing.whole_steps import Kind, Point, WholeSteps
 
 POINTS = {
     "next": Point(Kind.NEXT_BATCH),

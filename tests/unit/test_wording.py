@@ -8,12 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hvdsafe
-from hvdsafe.cli import restart_causes
+from hvdsafe.adapters.error_text import describe
 from hvdsafe.cli.main import main
 from hvdsafe.cli.status import view
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.drill.faults import FAULTS
-from hvdsafe.frameworks.error_text import describe
 from hvdsafe.model.evidence import (
     Blocker,
     Evidence,
@@ -26,6 +25,7 @@ from hvdsafe.model.evidence import (
 )
 from hvdsafe.options import Options
 from hvdsafe.report import build, render
+from hvdsafe.retry import restart_causes
 from tests.unit.states import LIMITS, changed, job, verdict_on
 
 OPTIONS = [option.name for option in dataclasses.fields(Options)]

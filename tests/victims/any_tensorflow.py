@@ -192,7 +192,7 @@ def mpi_errors_stay_fatal():
 def hooks_do_not_fit(used):
     from tensorflow.python.client.session import BaseSession
 
-    from hvdsafe.frameworks import tf_graphs
+    from hvdsafe.adapters.tensorflow import tf_graphs
 
     def misfit():
         raise AttributeError("as if TensorFlow had changed")

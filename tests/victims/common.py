@@ -8,7 +8,7 @@ import time
 import hvdsafe
 from hvdsafe.drill import faults
 from hvdsafe.drill.trainers import TRAINERS, Setting
-from hvdsafe.launcher import rank_and_size
+from hvdsafe.launchers.launcher import rank_and_size
 
 rank = rank_and_size()[0]
 LONG = float(os.environ["VICTIM_PAUSE"])

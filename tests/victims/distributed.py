@@ -376,7 +376,7 @@ def catches_a_timeout_and_goes_on():
 
 def is_aborted_like_nccl():
     """Its collectives count as queued, and a watchdog aborts the rank that waits."""
-    from hvdsafe.frameworks import torch_groups
+    from hvdsafe.adapters.torch import torch_groups
 
     torch_groups.QUEUING_BACKENDS, torch_groups._timeout_of = ("gloo",), lambda _: 8.0
     trainer = Trainer()

@@ -18,7 +18,7 @@ from common import LONG, fault, get_going, init, main, rank, tell, touch, train,
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute, raise_an_error, write_slowly
-from hvdsafe.launcher import rank_and_size
+from hvdsafe.launchers.launcher import rank_and_size
 
 
 def hash_again_and_again(seconds):

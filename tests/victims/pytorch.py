@@ -41,7 +41,7 @@ def loads_with_workers(outcome):
 
 
 def hook_for_collectives_does_not_fit():
-    from hvdsafe.frameworks import torch as hooks
+    from hvdsafe.adapters.torch import torch as hooks
 
     hooks._Library = None  # as if Horovod had changed
     hvdsafe.init(startup_timeout=2)

@@ -7,7 +7,7 @@ import time
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever
-from hvdsafe.launcher import rank_and_size
+from hvdsafe.launchers.launcher import rank_and_size
 
 
 def train(seconds):

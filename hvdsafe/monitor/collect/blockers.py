@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from hvdsafe.model.evidence import Blocker
-from hvdsafe.monitor.collect import system_calls
+from hvdsafe.monitor.watch import system_calls
 from hvdsafe.util import debug
 from hvdsafe.util.text import shorten
 

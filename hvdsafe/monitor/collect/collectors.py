@@ -22,7 +22,7 @@ from hvdsafe.util import debug, threads
 _DUMPED_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
-class Subject(NamedTuple):
+class Sources(NamedTuple):
     """The rank, as collectors reach it."""
 
     watcher: Watcher
@@ -35,89 +35,89 @@ class Subject(NamedTuple):
 class Collector(NamedTuple):
     name: str  # follows "Missing for rank 3:"
     depth: Depth
-    collect: Callable[[Subject, Collect], Evidence]
+    collect: Callable[[Sources, Collect], Evidence]
     seconds: float  # its limit, beyond the request's patience
     is_wanted: Callable[[Collect], bool] = lambda _: True
 
 
-def _python_stacks(subject: Subject, request: Collect) -> Evidence:
-    watcher = subject.watcher
+def _python_stacks(sources: Sources, request: Collect) -> Evidence:
+    watcher = sources.watcher
     watcher.gpu.wake()  # a GPU not yet found must be asked for now: taking native stacks will stop the rank
     if watcher.state.phase is Phase.FINALIZING:
         return NO_EVIDENCE
-    return Evidence(python=subject.stacks.ask(request.patience) or subject.stacks.all_by_signal(watcher.facts))
+    return Evidence(python=sources.stacks.ask(request.patience) or sources.stacks.all_by_signal(watcher.facts))
 
 
-def _traceback(subject: Subject, _: Collect) -> Evidence:
-    return Evidence(traceback=subject.watcher.facts.traceback)
+def _traceback(sources: Sources, _: Collect) -> Evidence:
+    return Evidence(traceback=sources.watcher.facts.traceback)
 
 
-def _blockers(subject: Subject, _: Collect) -> Evidence:
-    watcher = subject.watcher
+def _blockers(sources: Sources, _: Collect) -> Evidence:
+    watcher = sources.watcher
     awaited = watcher.vitals.findings.awaited.union(watcher.tracker.training_threads)
     return NO_EVIDENCE if watcher.state.dead else Evidence(blockers=blockers.find(watcher.state.pid, awaited))
 
 
-def _children(subject: Subject, request: Collect) -> Evidence:
-    if subject.watcher.state.dead or not subject.options.native_stacks:
+def _children(sources: Sources, request: Collect) -> Evidence:
+    if sources.watcher.state.dead or not sources.options.native_stacks:
         return NO_EVIDENCE
-    at_other_ends = [pid for blocker in _blockers(subject, request).blockers for pid in blocker.children]
-    return children.look_at(subject.watcher.vitals.findings.children.union(at_other_ends))
+    at_other_ends = [pid for blocker in _blockers(sources, request).blockers for pid in blocker.children]
+    return children.look_at(sources.watcher.vitals.findings.children.union(at_other_ends))
 
 
-def _step_count(subject: Subject, request: Collect) -> Evidence:
-    answer = subject.control.ask_within(request.patience, AskStep(), Step)
+def _step_count(sources: Sources, request: Collect) -> Evidence:
+    answer = sources.control.ask_within(request.patience, AskStep(), Step)
     return Evidence(position=answer.position) if answer else NO_EVIDENCE
 
 
-def _gpu_contexts(subject: Subject, request: Collect) -> Evidence:
-    if subject.control.ask_within(request.patience, Ping(), Ping) is None:
+def _gpu_contexts(sources: Sources, request: Collect) -> Evidence:
+    if sources.control.ask_within(request.patience, Ping(), Ping) is None:
         return NO_EVIDENCE  # the probe needs the GIL
-    return Evidence(contexts=subject.watcher.probe_gpus())
+    return Evidence(contexts=sources.watcher.probe_gpus())
 
 
-def _native_stacks(subject: Subject, _: Collect) -> Evidence:
-    if subject.watcher.state.dead:
+def _native_stacks(sources: Sources, _: Collect) -> Evidence:
+    if sources.watcher.state.dead:
         return NO_EVIDENCE
-    if not subject.options.native_stacks:
+    if not sources.options.native_stacks:
         return Evidence(missing=("native stacks: the option native_stacks is off",))
-    return subject.stacks.by_ptrace(subject.watcher.facts)
+    return sources.stacks.by_ptrace(sources.watcher.facts)
 
 
-def _gpu_figures(subject: Subject, request: Collect) -> Evidence:
-    sample, is_blocked = subject.watcher.gpu.fresh_sample(request.patience)
+def _gpu_figures(sources: Sources, request: Collect) -> Evidence:
+    sample, is_blocked = sources.watcher.gpu.fresh_sample(request.patience)
     missing = ("fresh GPU figures: NVML does not answer, which points to the driver",) if is_blocked else ()
     return Evidence(gpu=sample, missing=missing)
 
 
-def _last_words(subject: Subject, _: Collect) -> Evidence:
-    watcher, state = subject.watcher, subject.watcher.state
+def _last_words(sources: Sources, _: Collect) -> Evidence:
+    watcher, state = sources.watcher, sources.watcher.state
     watcher.stderr.await_relay(0.1)
     watcher.stderr.catch_up()
-    words = watcher.transcript.last_words(state.pace.progress_at)
+    words = watcher.log_scanner.last_words(state.pace.progress_at)
     if not (state.dead or state.failed or state.trouble.thread_error or words.quote):
         words = dataclasses.replace(words, tail=())
     # Children that crash write their dumps to the same log.
     status = state.process.status
     wrote_a_dump = state.dead and (status is None or -status in _DUMPED_SIGNALS)
-    dump = watcher.transcript.crash_dump(state.process.died_at) if wrote_a_dump else ""
+    dump = watcher.log_scanner.crash_dump(state.process.died_at) if wrote_a_dump else ""
     return Evidence(last_words=words, python=parse_dump(dump, None))
 
 
-def _events(subject: Subject, _: Collect) -> Evidence:
-    return Evidence(events=subject.watcher.tracker.events(subject.watcher.state.seen_at))
+def _events(sources: Sources, _: Collect) -> Evidence:
+    return Evidence(events=sources.watcher.tracker.events(sources.watcher.state.seen_at))
 
 
-def _main_thread(subject: Subject, _: Collect) -> Evidence:
-    return Evidence(python=subject.stacks.main_by_signal())
+def _main_thread(sources: Sources, _: Collect) -> Evidence:
+    return Evidence(python=sources.stacks.main_by_signal())
 
 
-def _kernels(subject: Subject, request: Collect) -> Evidence:
-    return subject.dumps.name_kernels(request.patience, triggers=request.depth is Depth.RUNNING_KERNELS)
+def _kernels(sources: Sources, request: Collect) -> Evidence:
+    return sources.dumps.name_kernels(request.patience, triggers=request.depth is Depth.RUNNING_KERNELS)
 
 
-def _dump_file(subject: Subject, request: Collect) -> Evidence:
-    return subject.dumps.keep(request.patience)
+def _dump_file(sources: Sources, request: Collect) -> Evidence:
+    return sources.dumps.keep(request.patience)
 
 
 # Where two give the same field, the earlier one stands.
@@ -135,7 +135,7 @@ COLLECTORS = (
     Collector("GPU figures", Depth.SUSPECTS, _gpu_figures, 0.2),
     Collector("recent activities", Depth.SUSPECTS, _events, 0.4),
     Collector("its step count", Depth.STEP_COUNT, _step_count, 0.3),
-    Collector("the main thread's stack", Depth.DOOMED, _main_thread, 0.7),
+    Collector("the main thread's stack", Depth.MAIN_THREAD, _main_thread, 0.7),
     Collector("the kernel's name", Depth.RUNNING_KERNELS, _kernels, 0.5),
     Collector("the kernel's name", Depth.FAULTED_KERNELS, _kernels, 0.5),
     Collector("the GPU's dump", Depth.DUMP_FILE, _dump_file, 0.5),
@@ -150,10 +150,10 @@ def time_limit(request: Collect) -> float:
     return request.patience + max(collector.seconds for collector in _wanted(request))
 
 
-def collect(subject: Subject, request: Collect) -> Evidence:
+def collect(sources: Sources, request: Collect) -> Evidence:
     began, found = time.monotonic(), NO_EVIDENCE
     running = [
-        (collector, threads.start("collect", functools.partial(collector.collect, subject, request)))
+        (collector, threads.start("collect", functools.partial(collector.collect, sources, request)))
         for collector in _wanted(request)
     ]
     for collector, future in running:

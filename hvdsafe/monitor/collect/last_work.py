@@ -9,7 +9,7 @@ from typing import Callable
 
 import psutil
 
-from hvdsafe.diagnosis.unfinished import Doer, UnfinishedWork
+from hvdsafe.diagnosis.unfinished import UnfinishedWork, Worker
 from hvdsafe.link.control import Control
 from hvdsafe.model import saves
 from hvdsafe.model.evidence import Evidence
@@ -42,14 +42,14 @@ class LastWork:
         with self._lock:
             self._watcher.look_soon()
             totals = [*self._threads(), *self._children()]
-            before, self._counters = self._counters, {doer.id: doer.done for doer in totals}
+            before, self._counters = self._counters, {worker.id: worker.done for worker in totals}
             before = self._counters if before is None else before
-            doers = [doer._replace(done=doer.done.since(before.get(doer.id, Counters()))) for doer in totals]
+            workers = [worker._replace(done=worker.done.since(before.get(worker.id, Counters()))) for worker in totals]
             with debug.ignoring(OSError):
-                doers = self._with_sockets(doers)
+                workers = self._with_sockets(workers)
             open_file = threads.run_within("files", _PATIENCE, self._open_file) or ""
             self._looked_at = self._clock()
-            return Evidence(unfinished=self._work.judge(self._looked_at, self._watcher.state, doers, open_file))
+            return Evidence(unfinished=self._work.judge(self._looked_at, self._watcher.state, workers, open_file))
 
     def _open_file(self) -> str:
         """Returns a file that may be a checkpoint, and that the rank has written to since its last progress."""
@@ -61,7 +61,7 @@ class LastWork:
                 return shorten(file.path, 200)
         return ""
 
-    def _threads(self) -> list[Doer]:
+    def _threads(self) -> list[Worker]:
         state, found = self._watcher.state, []
         numbers: set[int] = set()
         with debug.ignoring(OSError):
@@ -75,11 +75,11 @@ class LastWork:
                 task, python = procfs.read_task(f"/proc/{state.pid}/task/{number}", False), self._python.get(number)
                 kind = Kind.PYTHON if python or number == state.pid else Kind.NATIVE
                 name = f"its thread {python.name if python else task.name}"
-                calls_mpi = python is not None and python.calls_mpi
-                found.append(Doer(number, kind, name, task.counters, task.waits_for_disk, calls_mpi))
+                waits_for_ranks = python is not None and python.waits_for_ranks
+                found.append(Worker(number, kind, name, task.counters, task.waits_for_disk, waits_for_ranks))
         return found
 
-    def _children(self) -> list[Doer]:
+    def _children(self) -> list[Worker]:
         def search() -> set[psutil.Process]:
             return self._descendants.family().union(*self._descendants.marked())
 
@@ -90,21 +90,21 @@ class LastWork:
             with debug.ignoring(OSError):
                 if name:
                     task = procfs.read_task(f"/proc/{process.pid}", with_children=True)
-                    doer = Doer(process.pid, Kind.CHILD, f"its {name}", task.counters, task.waits_for_disk)
-                    found.append(doer._replace(is_detached=os.getpgid(process.pid) != own_group))
+                    worker = Worker(process.pid, Kind.CHILD, f"its {name}", task.counters, task.waits_for_disk)
+                    found.append(worker._replace(is_detached=os.getpgid(process.pid) != own_group))
         return found
 
-    def _with_sockets(self, doers: list[Doer]) -> list[Doer]:
+    def _with_sockets(self, workers: list[Worker]) -> list[Worker]:
         """The kernel counts by the socket, so the rank's bytes go to each of its Python threads that has run."""
         before, now, state = self._traffic, tcp.traffic_by_inode(), self._watcher.state
         self._traffic, own = now, set() if state.dead else tcp.sockets_of(state.pid)
         is_training = state.pace.synced_at >= self._looked_at  # then its bytes are gradients
 
-        def with_sockets(doer: Doer) -> Doer:
-            inodes = own if doer.kind is Kind.PYTHON and doer.done.cpu and not is_training else set()
-            inodes = tcp.sockets_of(doer.id) - own if doer.kind is Kind.CHILD else inodes
+        def with_sockets(worker: Worker) -> Worker:
+            inodes = own if worker.kind is Kind.PYTHON and worker.done.cpu and not is_training else set()
+            inodes = tcp.sockets_of(worker.id) - own if worker.kind is Kind.CHILD else inodes
             data = [now[inode].data_since((before or now).get(inode, tcp.Traffic())) for inode in inodes & now.keys()]
             sent, received = (sum(both[way] for both in data) for way in (0, 1))
-            return doer._replace(done=doer.done._replace(sent=sent, received=received))
+            return worker._replace(done=worker.done._replace(sent=sent, received=received))
 
-        return list(map(with_sockets, doers))
+        return list(map(with_sockets, workers))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from hvdsafe.diagnosis import end_order, gpus, rescuers
+from hvdsafe.diagnosis import end_order, gpus
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.events import delivery
@@ -16,15 +16,16 @@ from hvdsafe.link import topology
 from hvdsafe.model.causes import TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import Evidence
 from hvdsafe.model.messages import End, Release, WrapUp
+from hvdsafe.model.stages import FILE_LIMIT, Pacer, Stage, Steps, Wait
 from hvdsafe.model.state import NEVER, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.monitor.assignment import Assignment
-from hvdsafe.monitor.lead import finishing, rescue
+from hvdsafe.monitor.lead import finishing
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
-from hvdsafe.monitor.lead.outlet import Outlet
-from hvdsafe.monitor.lead.stages import FILE_LIMIT, Pacer, Stage, Steps, Wait
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.report import build, headline
+from hvdsafe.rescuing import coordinator, rescuers
 from hvdsafe.util import debug
 from hvdsafe.util.text import pack_ranks
 
@@ -40,13 +41,13 @@ class Abort:
         evidence: Mapping[int, Evidence],
         assignment: Assignment,
         inquiry: Inquiry,
-        outlet: Outlet,
+        output: Output,
         announcer: Announcer,
         pacer: Pacer,
     ) -> None:
         self._confirmed = self._refined = verdict
         self._job, self._evidence, self._assignment = job, dict(evidence), assignment
-        self._inquiry, self._outlet, self._announcer, self._pacer = inquiry, outlet, announcer, pacer
+        self._inquiry, self._output, self._announcer, self._pacer = inquiry, output, announcer, pacer
         self._ends = assignment.options.action == "abort" or TRAITS[verdict.cause].ends_under_warn
         self._status = verdict.status or assignment.options.exit_code
         self._path: str | None = None
@@ -77,14 +78,14 @@ class Abort:
         if self._ends:
             yield from self._attempt(Stage.WRAPPING_UP, self._wrap_up())
         if self._ends and self._confirmed.final:
-            work = finishing.await_work(self._refined.culprits, self._inquiry, self._outlet, self._pacer)
+            work = finishing.await_work(self._refined.culprits, self._inquiry, self._output, self._pacer)
             yield from self._attempt(Stage.WRAPPING_UP, work)
         if dumps_last:
             yield from self._attempt(Stage.WRAPPING_UP, self._add_kernels_to_report())
         if self._errors:
             verdict = self._confirmed
             message = f"internal error in the report ({self._errors[0]!r}); the verdict was {verdict.cause.value}"
-            yield from self._pacer.result_of(self._outlet.say(f"{message}: {verdict.why}"))
+            yield from self._pacer.result_of(self._output.say(f"{message}: {verdict.why}"))
         if self._ends:
             yield self._until_announced  # a scheduler kills all that is left once the ranks have ended
             self._pacer.enter(Stage.ENDED)
@@ -136,18 +137,18 @@ class Abort:
         named = verdict.culprits or verdict.suspects
         if self._ends:  # both run code in the rank, which a job that goes on must be spared
             self._evidence = yield from self._inquiry.collect_step_counts(self._evidence, named)
-            self._evidence = yield from self._inquiry.collect_from_doomed(self._evidence, named)
+            self._evidence = yield from self._inquiry.collect_main_threads(self._evidence, named)
         report = self._build(verdict)
         self._is_ours = not self._ends or (yield from self._claim())
         if not self._is_ours:
             # The launcher ends everything at the first exit, and the other monitor is still writing.
             # It may be rescuing too, and this side cannot hear when that is over.
             yield from self._pacer.pause(1.0 + max(state.limit.rescue_seconds for state in self._job.states))
-            self._wrap_up_of_other = yield from self._pacer.result_of(self._outlet.wrap_up_for_report())
+            self._wrap_up_of_other = yield from self._pacer.result_of(self._output.wrap_up_for_report())
             return
         limit = FILE_LIMIT + len(self._job.states) / 2000
-        self._path = yield from self._pacer.result_of(self._outlet.save(report), limit)
-        printing = self._outlet.print(report, self._path, rescue.time_limit(self._job))
+        self._path = yield from self._pacer.result_of(self._output.save(report), limit)
+        printing = self._output.print(report, self._path, coordinator.time_limit(self._job))
         sending = self._announcer.verdict(report, self._path, self._job)
         if sending is not None:
             seconds = self._assignment.options.notify_timeout + delivery.START_ALLOWANCE
@@ -174,11 +175,11 @@ class Abort:
         return time.strftime(_TIME_FORMAT, time.localtime(time.time() - self._pacer.now() + at)) if at > NEVER else None
 
     def _rescue(self) -> Steps[None]:
-        self._rescued = {"rescue": (yield from rescue.run(self._refined, self._path, self._inquiry))}
+        self._rescued = {"rescue": (yield from coordinator.run(self._refined, self._path, self._inquiry))}
         report = self._build(self._refined)
         if self._path is not None:
-            yield from self._pacer.result_of(self._outlet.rewrite(report, self._path))
-        yield from self._pacer.result_of(self._outlet.print_rescue(report, self._path))
+            yield from self._pacer.result_of(self._output.rewrite(report, self._path))
+        yield from self._pacer.result_of(self._output.print_rescue(report, self._path))
 
     def _add_kernels_to_report(self) -> Steps[None]:
         before = self._evidence
@@ -186,9 +187,9 @@ class Abort:
         if self._path is None or self._evidence == before:
             return
         report = self._build(self._refined)
-        yield from self._pacer.result_of(self._outlet.rewrite(report, self._path))
+        yield from self._pacer.result_of(self._output.rewrite(report, self._path))
         if any(found.kernels for found in self._evidence.values()):
-            yield from self._pacer.result_of(self._outlet.say(f"the GPU's dump shows where: {report['where']}"))
+            yield from self._pacer.result_of(self._output.say(f"the GPU's dump shows where: {report['where']}"))
 
     def _claim(self) -> Steps[bool]:
         """After a partition each side has a leader. The larger side knows more, so it gets to report."""
@@ -197,7 +198,7 @@ class Abort:
         is_larger_side = 2 * lost < size or (2 * lost == size and rank == 0)
         if self._assignment.is_linked and not is_larger_side and not any(state.dead for state in self._job.states):
             yield from self._pacer.pause(1.5 if topology.is_hub(rank, size) else 2.0)
-        is_ours = yield from self._pacer.result_of(self._outlet.claim())
+        is_ours = yield from self._pacer.result_of(self._output.claim())
         return is_ours is not False
 
     def _wrap_up(self) -> Steps[None]:

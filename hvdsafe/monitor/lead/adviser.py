@@ -14,20 +14,20 @@ from hvdsafe.jobdir.requests import Kind
 from hvdsafe.link import topology
 from hvdsafe.metrics import figures
 from hvdsafe.model.causes import Traits
+from hvdsafe.model.stages import Pacer, Stage, Steps
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
-from hvdsafe.monitor.lead.outlet import Outlet
-from hvdsafe.monitor.lead.stages import Pacer, Stage, Steps
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.report import build
 from hvdsafe.util import codec, debug
 
 
 class Adviser:
     def __init__(
-        self, assignment: CurrentAssignment, inquiry: Inquiry, outlet: Outlet, announcer: Announcer, pacer: Pacer
+        self, assignment: CurrentAssignment, inquiry: Inquiry, output: Output, announcer: Announcer, pacer: Pacer
     ) -> None:
-        self._assignment, self._inquiry, self._outlet, self._pacer = assignment, inquiry, outlet, pacer
+        self._assignment, self._inquiry, self._output, self._pacer = assignment, inquiry, output, pacer
         self._announcer = announcer
         self._began_at = pacer.now()
         self._warned_at_quiet = 0.0  # how long the job had been quiet at the last warning of this stall
@@ -51,7 +51,7 @@ class Adviser:
         for kind, notice in self._notices(job).items():
             if kind not in self._said:
                 self._said.add(kind)
-                yield from self._pacer.result_of(self._outlet.say(notice))
+                yield from self._pacer.result_of(self._output.say(notice))
 
     def _tell_of_sparing(self, job: Job) -> Steps[None]:
         """Once in each stall."""
@@ -68,7 +68,7 @@ class Adviser:
 
     def _tell_of_stall(self, headline: str, job: Job, suspects: tuple[int, ...]) -> Steps[None]:
         self._announcer.stall(headline, job, suspects)
-        yield from self._pacer.result_of(self._outlet.say(f"warning: {headline}"))
+        yield from self._pacer.result_of(self._output.say(f"warning: {headline}"))
 
     def _tell_of_slowness(self, job: Job) -> Steps[None]:
         warn_after = self._assignment().options.warn_after
@@ -76,7 +76,7 @@ class Adviser:
         if change is not None:
             self._announcer.slowness(change, job)
             prefix = "warning: " if change.is_slow else ""
-            yield from self._pacer.result_of(self._outlet.say(prefix + change.headline))
+            yield from self._pacer.result_of(self._output.say(prefix + change.headline))
 
     def show_metrics(self, job: Job) -> None:
         """From rank 0 alone, so that one host has the port and the file."""
@@ -84,7 +84,7 @@ class Adviser:
         is_wanted = assignment.options.metrics_file or assignment.options.metrics_port
         if is_wanted and assignment.is_linked and assignment.rank == 0:
             with debug.ignoring(Exception):  # no reason to stop judging
-                self._outlet.show_metrics(figures.of_job(job, self._slow_ranks))
+                self._output.show_metrics(figures.of_job(job, self._slow_ranks))
 
     @property
     def _slow_ranks(self) -> tuple[int, ...]:
@@ -111,12 +111,12 @@ class Adviser:
         return notices
 
     def answer_requests(self) -> Steps[None]:
-        for request in self._outlet.pending_requests():
+        for request in self._output.pending_requests():
             if request.id not in self._answered:
                 self._answered.append(request.id)
                 self._pacer.enter(Stage.ADVISING)
                 answer = yield from self._answer(request.kind)
-                yield from self._pacer.result_of(self._outlet.reply(request, answer))
+                yield from self._pacer.result_of(self._output.reply(request, answer))
 
     def _answer(self, kind: Kind) -> Steps[dict[str, Any]]:
         yield from self._inquiry.poll()

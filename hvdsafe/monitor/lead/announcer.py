@@ -11,14 +11,14 @@ from hvdsafe.events import event
 from hvdsafe.events.event import Kind
 from hvdsafe.model.state import NEVER
 from hvdsafe.monitor.assignment import CurrentAssignment
-from hvdsafe.monitor.lead.outlet import Outlet
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.report.build import Report
 from hvdsafe.util.text import duration
 
 
 class Announcer:
-    def __init__(self, assignment: CurrentAssignment, outlet: Outlet) -> None:
-        self._assignment, self._outlet = assignment, outlet
+    def __init__(self, assignment: CurrentAssignment, output: Output) -> None:
+        self._assignment, self._output = assignment, output
         self._stalled_since: float | None = None
         self._announced_at = 0.0
         self._suspects: Collection[int] = ()
@@ -36,7 +36,7 @@ class Announcer:
             hosts=[state.host for state in job.states if state.rank in named],
             **details,
         )
-        return self._outlet.emit(made)
+        return self._output.emit(made)
 
     def stall(self, headline: str, job: Job, suspects: Collection[int], **details: object) -> None:
         # Until the monitors have met, each of them leads.

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 
 from hvdsafe.model.evidence import Unfinished
 from hvdsafe.model.messages import AskUnfinished, Hold
+from hvdsafe.model.stages import Pacer, Steps
 from hvdsafe.model.state import Phase
 from hvdsafe.monitor.lead.inquiry import Inquiry
-from hvdsafe.monitor.lead.outlet import Outlet
-from hvdsafe.monitor.lead.stages import Pacer, Steps
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.util.text import duration, name_ranks, pack_ranks
 
 _PAUSE = 0.2
@@ -18,7 +18,7 @@ _SILENT_ROUNDS = 3  # a host that writes heavily may miss a round
 _WORTH_A_WORD = 2.0  # a shorter wait is not mentioned
 
 
-def await_work(culprits: Collection[int], inquiry: Inquiry, outlet: Outlet, pacer: Pacer) -> Steps[None]:
+def await_work(culprits: Collection[int], inquiry: Inquiry, output: Output, pacer: Pacer) -> Steps[None]:
     """A culprit that has only missed a deadline has had its time."""
     job, began_at, has_told = inquiry.job(), pacer.now(), False
     overdue = {
@@ -42,11 +42,11 @@ def await_work(culprits: Collection[int], inquiry: Inquiry, outlet: Outlet, pace
         if named and not has_told and pacer.now() - began_at >= _WORTH_A_WORD:
             has_told, limit = True, duration(job.limits.exit_timeout)
             limits = f"That may take up to exit_timeout ({limit}), or the timeout of a section in which it writes"
-            yield from pacer.result_of(outlet.say(f"letting {_in_words(named, 'finish first')}. {limits}."))
+            yield from pacer.result_of(output.say(f"letting {_in_words(named, 'finish first')}. {limits}."))
         yield from pacer.pause(_PAUSE)
     if found:
         reason = found[min(found)].given_up
-        yield from pacer.result_of(outlet.say(f"ending {_in_words(found, 'with work unfinished')}, but {reason}."))
+        yield from pacer.result_of(output.say(f"ending {_in_words(found, 'with work unfinished')}, but {reason}."))
 
 
 def _in_words(found: Mapping[int, Unfinished], how: str) -> str:

@@ -1,74 +1,32 @@
-"""The leader's questions to all monitors. Each round has a limit, and goes on without those that do not answer."""
+"""Collects evidence from the monitors, and chooses which ranks give the costly kinds."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from hvdsafe.diagnosis.roles import Job
-from hvdsafe.link.roster import Round
-from hvdsafe.link.seam import Link
+from hvdsafe.link.rounds import HURRIED, Rounds
 from hvdsafe.model.causes import Traits
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.messages import Collect, Depth, Message, Poll, WrapUp
-from hvdsafe.model.state import Phase
-from hvdsafe.monitor.assignment import CurrentAssignment
+from hvdsafe.model.messages import Collect, Depth, WrapUp
+from hvdsafe.model.stages import Steps
 from hvdsafe.monitor.collect import collectors
-from hvdsafe.monitor.lead.stages import Pacer, Steps, Wait
-from hvdsafe.util import debug
 from hvdsafe.util.text import pack_ranks
 
 _SUSPECTS_IN_DEPTH = 8
 _GROUPS_IN_DEPTH = 8
-# With a rank dead, the launcher is about to end the rest and stop listening.
-_HURRIED = 0.1
 _TRAVEL = 0.3  # for a question and its answers, beyond the work
 _STEP_COUNT_LIMIT = 0.8
-_SECONDS_PER_RANK = 1 / 4000
 
 
-class Inquiry:
-    def __init__(self, link: Link, assignment: CurrentAssignment, pacer: Pacer) -> None:
-        self._link, self._assignment, self._pacer = link, assignment, pacer
-
-    def job(self) -> Job:
-        now = self._pacer.now()
-        return Job(now, self._link.states(now), self._assignment().limits)
-
-    def reachable(self) -> list[int]:
-        """Monitors stay for a while after their rank's violent death, but not after its exit."""
-        job = self.job()
-        return [
-            state.rank
-            for state in job.states
-            if state.pid
-            and job.now - state.seen_at <= job.limits.silence
-            and not state.process.is_unwatched
-            and not state.process.has_monitor_left
-            and not (state.dead and state.phase is Phase.FINALIZING)
-        ]
-
-    def tell(self, order: Message) -> None:
-        self._link.ask(order, ())
-
-    def ask(self, question: Message, ranks: Collection[int], seconds: float) -> Steps[Round]:
-        answers = self._link.ask(question, ranks)
-        yield Wait(self._pacer.now() + seconds + len(ranks) * _SECONDS_PER_RANK, answers.is_complete)
-        debug.log(f"{len(answers.answers)} monitors have answered {type(question).__name__}, of {len(ranks)} asked")
-        return answers
-
-    def poll(self, is_hurried: bool = False) -> Steps[bool]:
-        """Refreshes all states, touching no rank. False if a monitor within reach did not answer."""
-        answers = yield from self.ask(Poll(), self.reachable(), _HURRIED if is_hurried else 1.0)
-        return answers.is_complete()
-
+class Inquiry(Rounds):
     def wrap_up(self, order: WrapUp) -> Steps[None]:
         yield from self.ask(order, self.reachable(), order.seconds + 2.0)
         yield from self.poll(is_hurried=True)  # a culprit may have gone on to its exit
 
     def collect_from_all(self, traits: Traits, patience: float = 0.4) -> Steps[dict[int, Evidence]]:
-        patience = _HURRIED / 2 if traits.is_hurried else patience
+        patience = HURRIED / 2 if traits.is_hurried else patience
         request = Collect(Depth.ALL_RANKS, patience, None, traits.probes_gpus, traits.takes_native_stacks)
-        limit = 2 * _HURRIED if traits.is_hurried else collectors.time_limit(request) + _TRAVEL
+        limit = 2 * HURRIED if traits.is_hurried else collectors.time_limit(request) + _TRAVEL
         answers = yield from self.ask(request, self.reachable(), limit)
         return dict(answers.answers)
 
@@ -82,7 +40,7 @@ class Inquiry:
         for rank in sorted(reachable.intersection(evidence).difference(chosen)):
             first_of_group.setdefault(tuple(thread.frames for thread in evidence[rank].python), rank)
         ranks = [*chosen, *list(first_of_group.values())[:_GROUPS_IN_DEPTH]]
-        patience = _HURRIED if traits.is_hurried else 0.6
+        patience = HURRIED if traits.is_hurried else 0.6
         request = Collect(Depth.SUSPECTS, patience, pack_ranks(ranks), takes_native_stacks=traits.takes_native_stacks)
         return (yield from self._add(evidence, request, ranks))
 
@@ -95,13 +53,15 @@ class Inquiry:
         ranks = [rank for rank in able if rank == named[0]] + [rank for rank in able if rank not in named][:1]
         return (yield from self._add(evidence, Collect(Depth.STEP_COUNT, _STEP_COUNT_LIMIT, pack_ranks(ranks)), ranks))
 
-    def collect_from_doomed(self, evidence: Mapping[int, Evidence], named: Sequence[int]) -> Steps[dict[int, Evidence]]:
+    def collect_main_threads(
+        self, evidence: Mapping[int, Evidence], named: Sequence[int]
+    ) -> Steps[dict[int, Evidence]]:
         """From ranks whose stacks lack the main thread."""
         partial = [rank for rank in named if rank in evidence and evidence[rank].python]
         ranks = [rank for rank in partial if not evidence[rank].main_frames][:_SUSPECTS_IN_DEPTH]
         if not ranks:
             return dict(evidence)
-        return (yield from self._add(evidence, Collect(Depth.DOOMED, 0.0, pack_ranks(ranks)), ranks))
+        return (yield from self._add(evidence, Collect(Depth.MAIN_THREAD, 0.0, pack_ranks(ranks)), ranks))
 
     def collect_kernels(
         self, evidence: Mapping[int, Evidence], ranks: Sequence[int], has_faulted: bool, seconds: float

@@ -17,9 +17,10 @@ from hvdsafe.diagnosis import busy, certain, deadlines, end_order
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.jobdir.snapshots import Snapshots
-from hvdsafe.link.seam import Link
+from hvdsafe.link.interface import Link
 from hvdsafe.model.causes import TRAITS, Cause
 from hvdsafe.model.messages import End, Examine, Release
+from hvdsafe.model.stages import Pacer, Stage, Steps, Wait
 from hvdsafe.model.state import NEVER, Phase, Process
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
@@ -28,8 +29,7 @@ from hvdsafe.monitor.lead.abort import Abort
 from hvdsafe.monitor.lead.adviser import Adviser
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
-from hvdsafe.monitor.lead.outlet import Outlet
-from hvdsafe.monitor.lead.stages import Pacer, Stage, Steps, Wait
+from hvdsafe.monitor.lead.output import Output
 from hvdsafe.util import debug
 from hvdsafe.util.text import name_ranks, pack_ranks
 
@@ -42,16 +42,16 @@ class Leader:
     def __init__(
         self,
         link: Link,
-        outlet: Outlet,
+        output: Output,
         assignment: CurrentAssignment,
         clock: Callable[[], float],
         predecessor: Leader | None = None,  # from before the monitors met, which may have announced a stall
     ) -> None:
-        self._link, self._outlet, self._assignment = link, outlet, assignment
+        self._link, self._output, self._assignment = link, output, assignment
         self._pacer = Pacer(clock)
-        self._inquiry = Inquiry(link, assignment, self._pacer)
-        self._announcer: Announcer = predecessor._announcer if predecessor else Announcer(assignment, outlet)
-        self._adviser = Adviser(assignment, self._inquiry, outlet, self._announcer, self._pacer)
+        self._inquiry = Inquiry(link, lambda: assignment().limits, self._pacer)
+        self._announcer: Announcer = predecessor._announcer if predecessor else Announcer(assignment, output)
+        self._adviser = Adviser(assignment, self._inquiry, output, self._announcer, self._pacer)
         self._began_at = clock()
         self._is_attended = False
         self._deadline = math.inf
@@ -96,10 +96,10 @@ class Leader:
 
     def _until_next_turn(self, alarms: int, is_unsettled: bool) -> Wait:
         """A turn costs time in proportion to the ranks, so a large job takes fewer, but never misses a deadline."""
-        now, requests = self._pacer.now(), self._outlet.pending_requests()
+        now, requests = self._pacer.now(), self._output.pending_requests()
 
         def has_news() -> bool:
-            return self._link.alarms() != alarms or self._outlet.pending_requests() != requests
+            return self._link.alarms() != alarms or self._output.pending_requests() != requests
 
         pause = self._link.size / 4000 + (0.02 if is_unsettled else min(4 * self._assignment().tick, 3.0))
         return Wait(min(now + pause, max(self._deadline, now + 0.01)), has_news)
@@ -166,11 +166,11 @@ class Leader:
         if verdict.cause is Cause.INTERRUPTED:
             if job.present and self._assignment().options.action == "abort":
                 left = name_ranks(state.rank for state in job.present)
-                yield from self._pacer.result_of(self._outlet.say(f"ending {left}: {verdict.why}."))
+                yield from self._pacer.result_of(self._output.say(f"ending {left}: {verdict.why}."))
             self._end_without_report(verdict.status, is_abort=False)
             return
         abort = Abort(
-            verdict, job, others.evidence, self._assignment(), self._inquiry, self._outlet, self._announcer, self._pacer
+            verdict, job, others.evidence, self._assignment(), self._inquiry, self._output, self._announcer, self._pacer
         )
         if not (yield from abort.run()):
             self._reported = None
@@ -209,7 +209,7 @@ class Leader:
         yield from self._pacer.pause(min(self._link.rank / 10, 5.0))  # so that one rank reads the folder, not all
         if (yield from self._was_reported_by_another()):
             return Snapshots()
-        return (yield from self._pacer.result_of(self._outlet.read_snapshots(self._pacer.now()))) or Snapshots()
+        return (yield from self._pacer.result_of(self._output.read_snapshots(self._pacer.now()))) or Snapshots()
 
     def _with_snapshots(self, job: Job, others: Snapshots) -> Job:
         if self._assignment().is_linked:
@@ -225,17 +225,17 @@ class Leader:
 
     def _follow_report(self) -> Steps[None]:
         self._pacer.enter(Stage.WRAPPING_UP)
-        order = yield from self._pacer.result_of(self._outlet.wrap_up_for_report())
+        order = yield from self._pacer.result_of(self._output.wrap_up_for_report())
         if order is not None:
             yield from self._inquiry.wrap_up(order)
-            yield from finishing.await_work(order.culprits, self._inquiry, self._outlet, self._pacer)
+            yield from finishing.await_work(order.culprits, self._inquiry, self._output, self._pacer)
         self._end_without_report(None, is_abort=True, culprits=order.culprits if order else ())
 
     def _was_reported_by_another(self) -> Steps[bool]:
         assignment = self._assignment()
         if assignment.is_linked or assignment.options.action == "warn":
             return False
-        written = (yield from self._pacer.result_of(self._outlet.time_of_report())) or 0.0
+        written = (yield from self._pacer.result_of(self._output.time_of_report())) or 0.0
         if self._earlier_report is None:  # that of an earlier launch whose folder had the same name
             self._earlier_report = written
         return written > self._earlier_report

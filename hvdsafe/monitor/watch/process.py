@@ -23,7 +23,7 @@ _HELD = {b"T": Held.STOPPED, b"t": Held.STOPPED, b"D": Held.DISK_SLEEP}
 _PF_EXITING = 4
 
 
-class Sighting(NamedTuple):
+class ProcessState(NamedTuple):
     held: Held = Held.NO
     is_exiting: bool = False
     is_dead: bool = False
@@ -40,15 +40,15 @@ class RankProcess:
         self.pidfd: int | None = pidfd if pidfd >= 0 else None
         self._wait_status: int | None = None
 
-    def look(self) -> Sighting:
+    def look(self) -> ProcessState:
         try:
             fields = os.pread(self._stat, 4096, 0).rpartition(b")")[2].split()
         except OSError:
-            return Sighting(is_exiting=True, is_dead=True)
+            return ProcessState(is_exiting=True, is_dead=True)
         is_zombie = fields[_STATE] in (b"Z", b"X")
         if is_zombie:
             self._wait_status = int(fields[_EXIT_CODE])
-        return Sighting(
+        return ProcessState(
             held=_HELD.get(fields[_STATE], Held.NO),
             is_exiting=bool(int(fields[_FLAGS]) & _PF_EXITING),
             is_dead=is_zombie and int(fields[_THREADS]) <= 1,

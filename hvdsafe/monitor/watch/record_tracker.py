@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from hvdsafe.diagnosis import learning
 from hvdsafe.model.evidence import Event
+from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import Doing, Groups, Life, Limit, Pace, Phase, Work
 from hvdsafe.options import Options
 from hvdsafe.record import layout
@@ -285,7 +286,7 @@ def _with_pause(limit: Limit, reading: Reading) -> Limit:
         return limit
     if seconds <= limit.allowance:
         return limit._replace(pause=seconds)
-    reason = f"TensorFlow may sleep for {duration(reading.pause)} as it frees an iterator"
+    reason = Term.FRAMEWORK_PAUSE.text.format(seconds=duration(reading.pause))
     return limit._replace(allowance=seconds, allowance_reason=reason, is_learned=False, pause=seconds)
 
 

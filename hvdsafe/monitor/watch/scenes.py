@@ -118,7 +118,7 @@ class Scenes:
             name=python.name,
             is_daemon=python.is_daemon,
             ran_python=ran_python,
-            calls_mpi=python.calls_mpi,
+            waits_for_ranks=python.waits_for_ranks,
         )
 
     def _failed_sensor(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 
-from hvdsafe.model.state import ASKED_TO_END
+from hvdsafe.util.linux import ASKED_TO_END
 
 
 class HandledSignals:

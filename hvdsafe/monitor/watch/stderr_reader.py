@@ -10,8 +10,8 @@ import time
 from typing import Callable
 
 from hvdsafe.model.messages import Descriptors
-from hvdsafe.record import stderr_relay
-from hvdsafe.util import debug, linux, spawn
+from hvdsafe.supervisor import stderr_relay
+from hvdsafe.util import debug, linux
 
 _MOST_AT_ONCE = 1 << 18  # of a flood, only the latest part is read
 
@@ -56,7 +56,7 @@ class StderrReader:
             linux.await_empty(self._pipe, seconds)
 
     def keep_relay_running(self) -> None:
-        """The rank cannot do this: it may hold the GIL while it waits for room in the pipe."""
+        """Replaces a relay that has died. The rank cannot: it may hold the GIL while it waits for room in the pipe."""
         pipe, copy = self._pipe, self._copy
         if pipe is None or copy is None:
             return
@@ -67,7 +67,7 @@ class StderrReader:
                 return
             debug.log("the relay of stderr has gone; starting another")
             try:
-                spawn.start_detached(stderr_relay.__name__, pipe, copy, descriptors=[pipe, copy], stderr=None)
+                stderr_relay.start(pipe, copy)
             except OSError as error:  # such as at the limit on processes
                 debug.ignored(error)
                 with debug.ignoring(OSError):

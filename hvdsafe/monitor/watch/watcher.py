@@ -12,7 +12,7 @@ import socket
 from concurrent.futures import Future
 from typing import Callable
 
-from hvdsafe import launcher
+from hvdsafe.launchers import launcher
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Context, ContextState
 from hvdsafe.model.facts import Facts
@@ -32,13 +32,13 @@ from hvdsafe.model.state import (
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch import procfs
 from hvdsafe.monitor.watch.gpu_use import GpuUse, Training
+from hvdsafe.monitor.watch.log_scanner import LogScanner
 from hvdsafe.monitor.watch.process import RankProcess, count_oom_kills
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
 from hvdsafe.monitor.watch.scenes import Senses, Stall
 from hvdsafe.monitor.watch.signals import HandledSignals
 from hvdsafe.monitor.watch.stderr_reader import StderrReader
 from hvdsafe.monitor.watch.step_times import StepTimes
-from hvdsafe.monitor.watch.transcript import Transcript
 from hvdsafe.monitor.watch.vitals import Vitals
 from hvdsafe.record import layout
 from hvdsafe.record.reader import Reader
@@ -65,10 +65,10 @@ class Watcher:
         self._signals = HandledSignals(descriptors.signals)
         self.tracker = RecordTracker(clock())
         self._step_times = StepTimes(lambda: procfs.thread_times(process.pid))
-        self.transcript = Transcript()
+        self.log_scanner = LogScanner()
         self.stderr = StderrReader(descriptors, assignment().options.read_stderr, self._hear)
         self.gpu = GpuUse(process.pid, control, assignment, self._training, clock)
-        senses = Senses(process, control, self._signals.count, lambda: self.transcript.shuffle_reports)
+        senses = Senses(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
         self.vitals = Vitals(senses, clock)
         self.facts = Facts()
         self.state = RankState(assignment().rank, socket.gethostname(), process.pid, clock(), Phase.LOADING)
@@ -78,7 +78,7 @@ class Watcher:
         self._launcher: RankProcess | None = None
         self._is_suspended = False
         self.process_group = os.getpgid(process.pid)
-        launcher_pid = launcher.mpi_launcher_of(process.pid)
+        launcher_pid = launcher.process_above(process.pid)
         with debug.ignoring(OSError):
             self._launcher = RankProcess(launcher_pid) if launcher_pid else None
 
@@ -162,20 +162,20 @@ class Watcher:
             trouble = trouble._replace(failure=facts.failure, failure_text=facts.failure_text, failed_at=now)
         elif not self.state.failed and self._gpu_fault:
             trouble = trouble._replace(failure=Failure.GPU_FAULT, failure_text=self._gpu_fault, failed_at=now)
-        elif not self.state.failed and self.transcript.last_error:
-            trouble = trouble._replace(thread_error=f"its log showed {self.transcript.last_error}")
+        elif not self.state.failed and self.log_scanner.last_error:
+            trouble = trouble._replace(thread_error=f"its log showed {self.log_scanner.last_error}")
         is_recent = self.tracker.pace.reductions <= facts.reductions_before_error
         trouble = trouble._replace(last_error=facts.last_error if is_recent else "")
         return trouble._replace(thread_error=facts.thread_error) if facts.thread_error else trouble
 
     def _inspector(self, now: float) -> Inspector:
         # It repeats itself every period for as long as the stall lasts.
-        is_fresh = now - self.transcript.stall_at < 2.5 * self.facts.stall_period + 1
-        return Inspector(self.transcript.stall(), self.transcript.stall_at) if is_fresh else Inspector()
+        is_fresh = now - self.log_scanner.stall_at < 2.5 * self.facts.stall_period + 1
+        return Inspector(self.log_scanner.stall(), self.log_scanner.stall_at) if is_fresh else Inspector()
 
     def _hear(self, chunk: bytes) -> None:
-        self.transcript.feed(chunk, self._clock(), self.state.pace.progress_at)
-        if self.transcript.gpu_fault_at > self._gpu_fault_checked_at:
+        self.log_scanner.feed(chunk, self._clock(), self.state.pace.progress_at)
+        if self.log_scanner.gpu_fault_at > self._gpu_fault_checked_at:
             self.look_soon()
 
     def _training(self) -> Training:
@@ -201,7 +201,7 @@ class Watcher:
         )
 
     def _check_gpu_fault(self, now: float) -> None:
-        logged_at, state = self.transcript.gpu_fault_at, self.state
+        logged_at, state = self.log_scanner.gpu_fault_at, self.state
         is_due = logged_at > self._gpu_fault_checked_at and now - max(state.pace.progress_at, state.work.since) > 0.3
         if is_due and (self._gpu_check is None or self._gpu_check.done()):
             self._gpu_fault_checked_at = logged_at

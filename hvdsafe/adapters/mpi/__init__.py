@@ -1,0 +1,1 @@
+"""MPI and mpi4py."""

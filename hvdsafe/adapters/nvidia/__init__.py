@@ -1,0 +1,1 @@
+"""CUDA and NCCL, as they show in stacks. The probe and NVML are in `gpu/`."""

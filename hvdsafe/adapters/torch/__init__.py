@@ -1,0 +1,1 @@
+"""PyTorch and torch.distributed."""

@@ -1,0 +1,16 @@
+"""How PyTorch and Gloo show in stacks, thread names and logs."""
+
+from hvdsafe.model.signatures import Signature
+
+PATTERNS = {
+    Signature.SERVICE_THREAD: r"^(pt_nccl|(pt_)?gloo)",
+    Signature.NETWORK_LIBRARY: r"^libgloo\b",
+    Signature.NETWORK_CALL: r"^gloo::",
+    Signature.IDLE_LOOP: r"gloo::.*Loop::run",
+    # As Gloo, NCCL, Work.wait, monitored_barrier and the stores put it. A DataLoader has a timeout too.
+    Signature.BACKEND_TIMEOUT: (
+        r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out!|failed to pass monitoredBarrier"
+        r"|Application timeout caused|Dist(Store|Network)Error.*[Tt]imed? ?out"
+        r"|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
+    ),
+}

@@ -1,0 +1,164 @@
+"""torch.distributed: its init and its end. The process groups are the program's, and hvdsafe only reads them."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+import sys
+from typing import Any, Callable
+
+from hvdsafe.adapters import hooks, late_hooks
+from hvdsafe.adapters.backend import Backend, Meet, install_hooks
+from hvdsafe.adapters.torch import torch_collectives, torch_groups
+from hvdsafe.adapters.torch.torch_groups import C10D
+from hvdsafe.adapters.torch.torch_world import TorchWorld
+from hvdsafe.options import Options
+from hvdsafe.record.writer import recorder
+from hvdsafe.util import debug
+from hvdsafe.util.text import say
+from hvdsafe.votes.channel import World
+
+NO_STORE = "Its process group has no store for the ranks to meet in. Use the backend nccl or gloo."
+_NOT_ALL_LAUNCHED = (
+    "Its process group has more ranks than the launcher has started, and the rest may run without hvdsafe. "
+    "Launch all ranks with torchrun, or call hvdsafe.init() after init_process_group."
+)
+_WITHOUT_STORE = ("mpi", "fake")
+_PEER_ERROR = re.compile(
+    r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective"
+    r"|failed to pass monitoredBarrier"
+)
+
+
+def is_initialized() -> bool:
+    return C10D in sys.modules and bool(sys.modules[C10D].is_initialized())
+
+
+def has_store() -> bool:
+    return sys.modules[C10D].get_backend() not in _WITHOUT_STORE
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    shutdown_name = "destroy_process_group"
+    gives_way = True
+    closes_votes_at_shutdown = True  # they hold the group's store
+    running: TorchBackend | None = None
+
+    def __init__(self, init: functools.partial[Any] | None = None) -> None:
+        """`init` is the program's call of `init_process_group`, unless that has been made already."""
+        self._init = init
+        self.compute_stream = torch_groups.wait_for_compute_stream
+
+    def problem(self, launched: int | None) -> str:
+        """Why the ranks could not meet after this `init`; empty if they can.
+
+        `launched` is the number of processes that are known to have hvdsafe, or None if the program itself has it.
+        """
+        assert self._init is not None
+        given = {
+            **dict(zip(("backend", "init_method", "timeout", "world_size"), self._init.args)),
+            **self._init.keywords,
+        }
+        if str(given.get("backend")).lower() in _WITHOUT_STORE:
+            return NO_STORE
+        size = given.get("world_size", -1)
+        size = os.environ.get("WORLD_SIZE", "") if size == -1 else size
+        is_larger = launched is not None and (int(size) > launched if str(size).isdigit() else launched == 1)
+        return _NOT_ALL_LAUNCHED if is_larger else ""
+
+    def await_all_ranks(self, options: Options) -> None:
+        self.start_again()
+        with debug.ignoring(TimeoutError):  # `start` says so
+            _new_world(options).exchange(None)
+
+    def start(self, options: Options, meet: Meet, on_shutdown: Callable[[Callable[[], None]], None]) -> World:
+        self.start_again()
+        self._world = _new_world(options)
+        try:
+            meet(self._world.rank, self._world.size, self._world.exchange)
+        except TimeoutError as error:
+            say(f"warning: rank {self._world.rank} cannot meet the others ({error}). Protection is local only.")
+        self._on_shutdown, self._pid, TorchBackend.running = on_shutdown, os.getpid(), self
+        atexit.register(self.shut_down)
+        return self._world
+
+    def start_again(self) -> None:
+        init, self._init = self._init, None  # its arguments may hold the store
+        if init is not None:
+            init()
+
+    def adapt_to_frameworks(self, options: Options) -> None:
+        if options.enabled:
+            install_hooks(torch_collectives.HOOKS)
+            torch_collectives.follow(options.count_period)
+
+    def shut_down(self, destroy: Callable[[], None] = lambda: None) -> None:
+        def end() -> None:
+            destroy()
+            self._world.close()
+
+        if TorchBackend.running is not self or os.getpid() != self._pid:
+            destroy()
+            return
+        TorchBackend.running = None
+        atexit.unregister(self.shut_down)
+        torch_collectives.stop_following()
+        self._on_shutdown(end)
+
+    def is_peer_error(self, error: BaseException) -> bool:
+        return bool(_PEER_ERROR.search(str(error)))
+
+
+def _new_world(options: Options) -> TorchWorld:
+    c10d = sys.modules[C10D]
+    patience = options.startup_timeout + options.busy_timeout + 60  # the monitor reports a rank that never comes
+    return TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience)
+
+
+def intercept_init(on_init: Callable[[TorchBackend], bool]) -> None:
+    """Makes `init_process_group` offer a backend to `on_init`, which says whether it has started it.
+
+    This imports nothing, since programs set PyTorch's variables before they import it.
+    """
+
+    def init(call: functools.partial[Any]) -> None:
+        if not on_init(TorchBackend(call)):
+            call()
+
+    late_hooks.when_defined(C10D, "", "init_process_group", functools.partial(_replace, "init_process_group", init))
+    late_hooks.when_defined(
+        C10D, "", "destroy_process_group", functools.partial(_replace, "destroy_process_group", _destroy)
+    )
+
+
+def _destroy(call: functools.partial[Any]) -> None:
+    group = call.args[0] if call.args else call.keywords.get("group")
+    if TorchBackend.running is None:
+        call()
+    elif group is None or torch_groups.is_default(group):
+        error = sys.exc_info()[1]
+        # In a `finally`, which under NCCL may never end, and then the error is never printed.
+        if error is not None and not recorder.error_since_last_step():
+            hooks.note_error(error)
+        TorchBackend.running.shut_down(call)
+    else:
+        with torch_groups.reader.lock:
+            call()
+
+
+def _replace(name: str, around: Callable[[functools.partial[Any]], None], c10d: Any) -> None:
+    """In every module, since programs and libraries import these functions by name."""
+    original = getattr(c10d, name)
+
+    def hook(*arguments: Any, **keywords: Any) -> None:
+        around(functools.partial(original, *arguments, **keywords))
+
+    hooks.mark(hook, original)
+    for module in list(sys.modules.values()):
+        with debug.ignoring(AttributeError):
+            names = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
+            if names.get(name) is original:
+                names[name] = hook

@@ -1,1 +1,0 @@
-"""What joins the ranks of a job."""

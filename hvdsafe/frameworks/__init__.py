@@ -1,1 +1,0 @@
-"""Hooks into TensorFlow, Keras, PyTorch and RETURNN. Nothing here imports one unasked."""

@@ -1,0 +1,1 @@
+"""All that hvdsafe knows of launchers and schedulers, in a file for each."""

@@ -1,0 +1,84 @@
+"""Answers the core's questions about whichever launcher has started this process."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import zlib
+
+from hvdsafe.launchers import container, horovodrun, mpich, open_mpi, open_mpi_connection, slurm, torchrun
+from hvdsafe.launchers.description import Parent, ancestors, values_of
+from hvdsafe.util import debug
+from hvdsafe.util.text import say
+
+# The innermost comes first: under mpirun inside an allocation, Slurm's variables describe the batch script.
+LAUNCHERS = tuple(module.LAUNCHER for module in (torchrun, horovodrun, open_mpi, mpich, slurm, container))
+
+
+def rank_and_size() -> tuple[int, int]:
+    # A batch script may set RANK and WORLD_SIZE for all ranks alike, so without torchrun those count last.
+    asked = [launcher for launcher in LAUNCHERS if launcher.is_only_source()] or [*LAUNCHERS[1:], torchrun.LAUNCHER]
+    for rank, size in (launcher.rank_and_size for launcher in asked):
+        with debug.ignoring(ValueError):
+            if 0 <= int(os.environ.get(rank, -1)) < int(os.environ.get(size, 0)):
+                return int(os.environ[rank]), int(os.environ[size])
+    return 0, 1
+
+
+def launch_key() -> str:
+    """Returns a key that is the same on all ranks of one launch, and differs between launches."""
+    if rank_and_size()[1] == 1:
+        return os.urandom(4).hex()
+    # Only the ranks' own launcher counts. The variables of a scheduler around it differ between hosts: mpirun starts
+    # the ranks on its own host itself, and reaches the others through a Slurm step, or through ssh.
+    identities = filter(None, (launcher.launch_identity() for launcher in LAUNCHERS))
+    identity = next(identities, values_of("MASTER_ADDR", "MASTER_PORT") + slurm.job_identity())
+    return f"{zlib.crc32(os.fsencode(identity)):08x}"
+
+
+def parent() -> Parent | None:
+    """Describes this process's parent, if that is a launcher whose signals are known. Those of a script are not."""
+    return next(filter(None, (launcher.as_parent() for launcher in LAUNCHERS)), None)
+
+
+def kills_leftovers() -> bool:
+    return any(launcher.kills_leftovers() for launcher in LAUNCHERS)
+
+
+def process_above(pid: int) -> int | None:
+    """Returns the nearest ancestor that a scheduler may stop in order to suspend the job."""
+    names = {name for launcher in LAUNCHERS for name in launcher.process_names}
+    return next((found["pid"] for found in ancestors(pid, "pid", "name") if found["name"] in names), None)
+
+
+def hold_connection(mailbox: int) -> None:
+    """Keeps a dead rank's connection open until the launcher closes it. Raises OSError if the rank has sent none."""
+    open_mpi_connection.hold_until_closed(mailbox)
+
+
+def summarized_ranks() -> set[int]:
+    """Returns the ranks among which this rank's launcher looks for the root cause of a failure."""
+    return {rank for launcher in LAUNCHERS for rank in launcher.summarized_ranks()}
+
+
+def note_failure(text: str, failed_on: float) -> None:
+    """Gives the launcher a reason for its summary. Raises OSError."""
+    for launcher in LAUNCHERS:
+        launcher.note_failure(text, failed_on)
+
+
+def new_job_name() -> str:
+    parts = (re.sub(r"[^\w.]", "_", slurm.job_id())[:40], time.strftime("%Y%m%d-%H%M%S"), os.urandom(2).hex())
+    return "-".join(filter(None, parts))
+
+
+_warnings: set[str] = set()
+
+
+def warn_once(warning: str) -> None:
+    """Prints a warning that would be the same on all ranks, once and only on the first."""
+    if warning not in _warnings:
+        _warnings.add(warning)
+        if rank_and_size()[0] == 0:
+            say(f"warning: {warning}")

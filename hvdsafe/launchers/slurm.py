@@ -1,0 +1,40 @@
+"""Slurm's srun, and the job ids of all schedulers."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from hvdsafe.launchers.description import Launcher, Parent, parent_has_name, values_of
+from hvdsafe.util import debug
+
+STEP_DAEMON = "slurmstepd"
+_JOB_IDS = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
+def job_id() -> str:
+    return next((os.environ[name] for name in _JOB_IDS if os.environ.get(name)), "")
+
+
+def job_identity() -> str:
+    return values_of("PMIX_NAMESPACE", *_JOB_IDS, "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
+
+
+def _is_in_cgroup() -> bool:
+    """Returns whether Slurm tracks this process by its cgroup, which it empties once the last task has exited."""
+    with debug.ignoring(OSError):
+        return "SLURM_JOB_ID" in os.environ and b"slurm" in Path("/proc/self/cgroup").read_bytes()
+    return False
+
+
+def _as_parent() -> Parent | None:
+    # With cgroups, Slurm signals only the tasks themselves by default. Without them, it may signal every process.
+    return Parent(signals_group=False) if _is_in_cgroup() and parent_has_name(STEP_DAEMON) else None
+
+
+LAUNCHER = Launcher(
+    rank_and_size=("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    launch_identity=lambda: job_identity() if "SLURM_STEP_ID" in os.environ else None,
+    as_parent=_as_parent,
+    kills_leftovers=_is_in_cgroup,
+)

@@ -1,0 +1,144 @@
+"""The leader's way to the log, the job's folder and events' receivers. Any can hang, so each call has a thread."""
+
+from __future__ import annotations
+
+import time
+from concurrent import futures
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+from hvdsafe.events import delivery, event
+from hvdsafe.jobdir import requests, snapshots, store
+from hvdsafe.jobdir.requests import Request
+from hvdsafe.jobdir.snapshots import Snapshots
+from hvdsafe.metrics.feed import Feed
+from hvdsafe.metrics.figures import Figures
+from hvdsafe.model.messages import WrapUp
+from hvdsafe.monitor.assignment import CurrentAssignment
+from hvdsafe.report import render
+from hvdsafe.report.build import Report
+from hvdsafe.retry import protocol
+from hvdsafe.util import linux, text, threads
+
+T = TypeVar("T")
+
+
+class Output:
+    def __init__(
+        self, assignment: CurrentAssignment, pending_requests: Callable[[], list[Request]], on_done: Callable[[], None]
+    ) -> None:
+        self._assignment, self._on_done = assignment, on_done
+        self.pending_requests = pending_requests
+        self._began_on = time.time()
+        self._metrics: Feed | None = None
+        self._emitting: list[Future[None]] = []
+        self._failed_receivers: set[str] = set()
+        self._folders_with_events: dict[str, store.JobFolder] = {}
+
+    def _start(self, work: Callable[[], T]) -> Future[T]:
+        future = threads.start("files", work)
+        future.add_done_callback(lambda _: self._on_done())
+        return future
+
+    def say(self, message: str) -> Future[None]:
+        return self._start(lambda: text.say(message))
+
+    def read_snapshots(self, now: float) -> Future[Snapshots]:
+        assignment = self._assignment()
+        since = time.time() - 3 * assignment.unlinked_period - 30
+        return self._start(lambda: snapshots.read(assignment.folder.path, now, since))
+
+    def time_of_report(self) -> Future[float]:
+        """When the folder's report was written; 0 if there is none."""
+        path = self._assignment().folder.path / store.REPORT
+        return self._start(lambda: path.stat().st_mtime if path.exists() else 0.0)
+
+    def wrap_up_for_report(self) -> Future[WrapUp | None]:
+        """The order that goes with the report of another monitor. None if the report is that of an earlier launch."""
+        folder, seconds = self._assignment().folder.path, self._assignment().options.callback_timeout
+
+        def read() -> WrapUp | None:
+            if (folder / store.REPORT).stat().st_mtime < self._began_on:
+                return None
+            report = store.read_report(folder / store.REPORT)
+            path = str(folder / store.REPORT_TEXT)
+            return WrapUp(report["cause"], tuple(report["culprits"]), report["summary"], path, seconds)
+
+        return self._start(read)
+
+    def claim(self) -> Future[bool]:
+        return self._start(lambda: self._assignment().folder.claim(self._began_on - 60))
+
+    def save(self, report: Report) -> Future[str | None]:
+        """Gives the path of report.txt."""
+
+        def write() -> str | None:
+            path = self._assignment().folder.save(report, render.in_full(report))
+            return None if path is None else str(path)
+
+        return self._start(write)
+
+    def rewrite(self, report: Report, path: str) -> Future[None]:
+        """`path` is what `save` gave."""
+        return self._start(lambda: store.write_report(Path(path).parent, report, render.in_full(report)))
+
+    def print(self, report: Report, path: str | None, rescue_seconds: float) -> Future[None]:
+        """`rescue_seconds` is how long a rescue may follow, in which `hvdsafe retry` must not kill the launcher."""
+        return self._start(lambda: _write(render.for_log(report, path) + _line_for_retry(report, path, rescue_seconds)))
+
+    def print_rescue(self, report: Report, path: str | None) -> Future[None]:
+        line = text.printable(f"hvdsafe: rescue: {report['rescue']['text']}.")
+        return self._start(lambda: _write(f"{line}\n{_line_for_retry(report, path, 0.0)}"))
+
+    def emit(self, news: event.JobEvent) -> Future[None]:
+        """Done when all receivers have taken it or had their time."""
+        folder, settings = self._assignment().folder, self._assignment().settings
+        self._folders_with_events[folder.name] = folder
+
+        def keep() -> None:
+            folder.create()
+            event.keep(news, folder.path)
+
+        def send() -> None:
+            keeping = threads.start("files", keep)
+            receivers = delivery.Receivers.of(settings.options, settings.directory, settings.python_path)
+            for name, failure in delivery.deliver(news, receivers).items():
+                if name not in self._failed_receivers:
+                    self._failed_receivers.add(name)
+                    text.say(delivery.warning(name, failure))
+            threads.finishes(keeping, 1.0)
+
+        sending = self._start(send)
+        self._emitting = [*(earlier for earlier in self._emitting if not earlier.done()), sending]
+        return sending
+
+    def show_metrics(self, figures: Figures) -> None:
+        self._metrics = self._metrics or Feed(self._assignment().folder_name, self._assignment().options)
+        self._metrics.show(figures)
+
+    def close(self, has_ended_well: bool) -> None:
+        """A job that ends well leaves nothing behind, unless its user has asked for events."""
+        options = self._assignment().options
+        if self._metrics is not None:
+            self._metrics.close()
+        futures.wait(self._emitting, options.notify_timeout + delivery.START_ALLOWANCE)
+        if self._folders_with_events and has_ended_well and not (options.notify or options.notify_command):
+            threads.run_within("files", 2.0, self._remove_events)
+
+    def _remove_events(self) -> None:
+        for folder in self._folders_with_events.values():
+            if not (folder.path / store.REPORT).exists():
+                (folder.path / event.FILE).unlink()
+                folder.remove_if_empty()
+
+    def reply(self, request: Request, answer: dict[str, Any]) -> Future[None]:
+        return self._start(lambda: requests.reply(self._assignment().folder.path, request, answer))
+
+
+def _write(lines: str) -> None:
+    linux.write_all(2, lines.encode(errors="backslashreplace"))
+
+
+def _line_for_retry(report: Report, path: str | None, seconds_left: float) -> str:
+    return protocol.verdict_line(report["cause"], path, seconds_left) if report["action"] == "abort" else ""

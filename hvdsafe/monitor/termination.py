@@ -1,0 +1,83 @@
+"""Ends a rank and its descendants. Nothing that may block comes before the rank's end."""
+
+from __future__ import annotations
+
+import signal
+import time
+
+from hvdsafe.launchers import launcher
+from hvdsafe.link.control import Control
+from hvdsafe.model.evidence import Evidence, RescueAttempt, RescueOutcome
+from hvdsafe.model.messages import Descriptors, Ping, Save, Saved, WrapUp
+from hvdsafe.model.state import Phase, RankState
+from hvdsafe.monitor.descendants import Descendants
+from hvdsafe.monitor.watch.process import RankProcess
+from hvdsafe.monitor.watch.watcher import Watcher
+from hvdsafe.record import exit_switch
+from hvdsafe.util import debug, threads
+from hvdsafe.util.processes import kill_all
+from hvdsafe.util.text import printable
+
+RELEASE_LIMIT = 90.0  # the driver can take half a minute to release pinned memory
+_EXIT_WAIT = 1.0
+_GIL_WAIT = 2.0
+_CHECKS = 5.0  # of the state before a save, and of the files after it
+_FAMILY_LIMIT = 0.5
+_FOR_THE_OTHER_RANKS = 0.5
+_SEARCH_LIMIT = 3.0
+
+
+def save(watcher: Watcher, control: Control, order: Save) -> Evidence:
+    if control.ask_within(_GIL_WAIT, Ping(), Ping) is None:
+        return Evidence(rescue=RescueAttempt(RescueOutcome.FAILED, "it cannot run Python, or has ended"))
+    answer = control.ask_within(order.patience + watcher.facts.rescue_seconds + _CHECKS, order, Saved)
+    return Evidence(rescue=answer.attempt if answer else None)
+
+
+def wrap_up(watcher: Watcher, control: Control, order: WrapUp) -> None:
+    """Lets the rank run its callbacks and flush its output. One that has failed then goes on to its exit handlers."""
+    state = watcher.state
+    if state.dead or state.stopped or state.phase is Phase.FINALIZING:
+        return
+    can_run = control.ask_within(0.3, Ping(), Ping) is not None
+    done = control.ask(order, Ping)
+    if can_run:
+        threads.finishes(done, (order.seconds if watcher.facts.has_callbacks else 0.0) + 0.5)
+
+
+def tell_launcher(order: WrapUp, state: RankState) -> None:
+    """Gives the launcher the reason for the rank's end, so that its summary names the culprit. Raises OSError."""
+    failed_on = time.time()
+    if state.rank in order.culprits:
+        # The root cause is the earliest failure, in whole seconds. The culprit's began when it left the others.
+        failed_on -= state.seen_at - max(state.pace.synced_at, state.pace.phase_at) + 1
+    report = f"Full report: {order.report}" if order.report else "The report is in the log above."
+    launcher.note_failure(printable(f"hvdsafe ended the job. {order.summary} {report}"), failed_on)
+
+
+class Terminator:
+    def __init__(self, process: RankProcess, descriptors: Descriptors, descendants: Descendants) -> None:
+        self._process, self._descriptors, self._descendants = process, descriptors, descendants
+
+    def end(self, status: int, kills_descendants: bool) -> bool:
+        """False if the rank outlives SIGKILL, as in a wedged driver."""
+        # Once the rank has gone, its children are no longer known as such.
+        family = threads.run_within("family", _FAMILY_LIMIT, self._descendants.family) if kills_descendants else None
+        switch = self._descriptors.exit_switch
+        if switch is not None:
+            with debug.ignoring(OSError):
+                exit_switch.fire(switch, status)
+            self._process.send(signal.SIGCONT)
+        if switch is None or not self._process.wait_for_death(_EXIT_WAIT):
+            self._process.send(signal.SIGKILL)
+        if kills_descendants:
+            threads.run_within("kill", _SEARCH_LIMIT, lambda: kill_all(family or ()))
+            self.kill_descendants()
+        if self._descriptors.launcher_socket is not None:
+            # Once our copy of the PMI socket closes, MPICH's launcher kills the ranks that are left, and reports that.
+            time.sleep(_FOR_THE_OTHER_RANKS)
+        return self._process.wait_for_death(RELEASE_LIMIT)
+
+    def kill_descendants(self) -> list[str]:
+        """Returns their names."""
+        return threads.run_within("kill", _SEARCH_LIMIT, self._descendants.kill_marked) or []

@@ -1,0 +1,1 @@
+"""`hvdsafe.rescue`: saves a healthy rank's work before the job ends."""

@@ -1,0 +1,1 @@
+"""`hvdsafe retry`: starts a failed job again."""
