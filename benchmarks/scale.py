@@ -53,7 +53,7 @@ class Simulation:
     def state(self, rank):
         began = self.deadline - TIMEOUT
         work = Work(since=began) if rank == self.culprit else Work(Doing.COLLECTIVE, "allreduce", True, since=began)
-        pace = Pace(step=1000, step_time=1.0, progress_at=began, synced_at=began, alive_at=began)
+        pace = Pace(step=1000, step_time=1.0, progress_at=began, synced_at=began)
         limit = Limit(TIMEOUT, "timeout is 10m00s")
         return RankState(rank, f"node{rank // 8}", 1000 + rank, clock(), work=work, pace=pace, limit=limit)
 

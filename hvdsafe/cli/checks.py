@@ -18,6 +18,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
+import psutil
+
 from hvdsafe import __version__
 from hvdsafe.adapters import hooks
 from hvdsafe.diagnosis.roles import Role
@@ -25,6 +27,7 @@ from hvdsafe.jobdir import requests
 from hvdsafe.jobdir.requests import Kind
 from hvdsafe.jobdir.store import JobFolder
 from hvdsafe.launchers import horovodrun, launcher
+from hvdsafe.monitor.watch.worker_counters import WorkerCounters
 from hvdsafe.options import Options, resolve
 from hvdsafe.util import linux, spawn
 from hvdsafe.util.text import name_ranks
@@ -71,6 +74,20 @@ def ptrace() -> None:
             "Reports will have Python stacks only. Use --cap-add SYS_PTRACE, and kernel.yama.ptrace_scope of 0 or 1."
         )
         tell("ptrace", NOTE, f"native stacks cannot be read: {''.join(errors[-1:])}", remedy)
+
+
+def sensors() -> None:
+    with subprocess.Popen(["sleep", "10"]) as sleeper:
+        counters, deadline = WorkerCounters(sleeper.pid, time.monotonic()), time.monotonic() + 5
+        while psutil.Process(sleeper.pid).status() != psutil.STATUS_SLEEPING and time.monotonic() < deadline:
+            time.sleep(0.01)
+        missing = counters.count(1.0, set(), {sleeper.pid}, finds_servers=False).missing
+        sleeper.kill()
+    for sensor in missing:
+        remedy = "A rank that keeps waking up may be working unseen, so such a hang ends only at busy_timeout."
+        tell("sensors", NOTE, f"this kernel does not show {sensor.value}", remedy)
+    if not missing:
+        tell("sensors", OK, "the kernel shows the bytes of files and sockets, and what each thread sleeps on")
 
 
 def cuda() -> None:
@@ -235,7 +252,7 @@ def _check_link(size: int, base: Path, before: set[Path]) -> None:
         tell("link", OK, f"the monitors of all {size} ranks are in touch")
 
 
-HOST_CHECKS = {"folder": report_folder, "ptrace": ptrace, "cuda": cuda, "nvml": nvml}
+HOST_CHECKS = {"folder": report_folder, "ptrace": ptrace, "sensors": sensors, "cuda": cuda, "nvml": nvml}
 _CHECKS = {**HOST_CHECKS, "horovod": horovod, "torch": torch}
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdsafe.cli import jobs
-from hvdsafe.diagnosis import busy, deadlines
+from hvdsafe.diagnosis import deadlines, time_limits
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.errors import FileError, UsageError
@@ -89,7 +89,7 @@ def assemble(folder: Path) -> Report:
     if not found.states:
         raise FileError(f"The ranks' files in {folder} are damaged or from a newer hvdsafe.")
     job = Job(0.0, [found.states.get(rank, RankState(rank)) for rank in range(found.size)], Limits(silence=3600.0))
-    stalled = busy.stalled_for(job)
+    stalled = time_limits.stalled_for(job)
     why = "put together from the ranks' last files, since no report was written: "
     was_moving = found.was_moving or stalled <= 0
     if was_moving:
@@ -97,7 +97,7 @@ def assemble(folder: Path) -> Report:
     else:
         unheard = {state.rank for state in job.having(Role.LOST)}
         why += f"no progress for {duration(stalled)} then"
-        working = busy.at_work(job, within=stalled / 2)
+        working = time_limits.at_work(job, within=stalled / 2)
         if working:
             verdict = Verdict(Cause.LATE, ranks_of(working), f"{why}; {deadlines.still_working(working)}")
         else:

@@ -66,7 +66,7 @@ def _blame_derailed(job: Job, candidates: Sequence[RankState]) -> Verdict | None
 
 
 def _blame_stuck(stuck: Sequence[RankState], why: str) -> Verdict:
-    for_input = all(state.work.doing is Doing.INPUT or state.vitality.has_endless_input for state in stuck)
+    for_input = all(state.work.doing is Doing.INPUT or state.liveness.has_endless_input for state in stuck)
     return Verdict(Cause.INPUT_STALL if for_input else Cause.STUCK, ranks_of(stuck), why)
 
 

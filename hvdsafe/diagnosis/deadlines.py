@@ -9,7 +9,7 @@ from hvdsafe.diagnosis.blame import blame, blame_mismatch
 from hvdsafe.diagnosis.certain import blame_early_exit, died_violently, exit_status
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.state import NEVER, Life, Phase, RankState
+from hvdsafe.model.state import ENTERING_CALLS, NEVER, Phase, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do, unpack_ranks
 
@@ -19,7 +19,7 @@ _WIND_DOWN_WAITING = 2.0
 
 
 def quiet_for(job: Job) -> float:
-    """How long no rank has shown progress or a sign of life. Zero while the whole job is suspended.
+    """Returns how long no rank has shown progress or a sign of life. Zero while the whole job is suspended.
 
     One quiet rank proves nothing while another works: it may wait for that one in a way that hvdsafe cannot see,
     such as polling for a file or in a barrier of mpi4py's.
@@ -44,22 +44,16 @@ def _is_excused(job: Job, lost: RankState) -> bool:
     return lost.process.is_unwatched or lost.limit.excused_until > job.now
 
 
-def gone_quiet(job: Job) -> Verdict | None:
-    quiet = quiet_for(job)
-    if not job.present or quiet <= 0:
-        return None
-    limit, reason = quiet_limit(job)
-    if quiet < limit:
-        return None
-    why = f"no progress and no sign of life for {duration(quiet)} ({reason})"
+def blame_quiet_job(job: Job, why: str) -> Verdict | None:
+    """Returns None while a rank that is out of reach may still be working."""
     if any(state.phase <= Phase.INIT for state in job.present):
         return blame_start(job, why)
     synced_at = max(state.pace.synced_at for state in job.states)
     lost, has_own_suspect = job.having(Role.LOST), bool(job.having(Role.ON_ITS_OWN))
     excused = {state.rank for state in lost if _is_excused(job, state)}
     cut_off = {state.rank for state in lost if has_outlived_its_link(job, state, synced_at)}
-    if quiet < job.limits.busy_timeout and (excused or (cut_off and not has_own_suspect)):
-        return None  # they may be working, for all that is known here
+    if quiet_for(job) < job.limits.busy_timeout and (excused or (cut_off and not has_own_suspect)):
+        return None
     return name_culprits(job, why, ignoring=excused | cut_off if has_own_suspect else set())
 
 
@@ -170,21 +164,18 @@ def blame_for_deadline(job: Job, candidates: Sequence[RankState], why: str, wait
 
 
 def _worked_at(state: RankState) -> float:
-    """A monitor may look only once within a short deadline, so the time of the look will not do."""
+    # A monitor may look only once within a short deadline, so the time of the look will not do.
     progress_at = state.pace.progress_at - state.pace.progress_lag
-    has_only_entered = state.pace.life in (Life.NEW_PHASE, Life.CALLS)
-    return progress_at if has_only_entered else max(progress_at, state.pace.alive_at)
+    has_only_entered = state.liveness.reason in ("", ENTERING_CALLS)
+    return progress_at if has_only_entered else max(progress_at, state.liveness.alive_at)
 
 
 def still_working(busy: Sequence[RankState]) -> str:
-    signs = {"finishing steps" if _is_stepping(state) else state.pace.life.value for state in busy}
-    told = f"{ranks_do(ranks_of(busy), 'is', 'are')} still {' or '.join(sorted(signs))}"
-    shown = next((state for state in busy if state.pace.evidence and not _is_stepping(state)), None)
-    return told if shown is None else f"{told}; on rank {shown.rank}, {shown.pace.evidence}"
-
-
-def _is_stepping(state: RankState) -> bool:
-    return state.pace.progress_at >= state.pace.alive_at
+    told = f"{ranks_do(ranks_of(busy), 'is', 'are')} still"
+    shown = next((state for state in busy if state.liveness.reason), None)
+    if shown is None:
+        return f"{told} finishing steps"
+    return f"{told} working: {f'on rank {shown.rank}, ' if len(busy) > 1 else ''}{shown.liveness.reason}"
 
 
 def wind_down(job: Job, interrupted: RankState) -> Verdict | None:

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 
 from hvdsafe.diagnosis import counts
-from hvdsafe.model.state import Doing, Inspector, Limits, Phase, RankState
+from hvdsafe.model.state import Doing, Inspector, Limits, Phase, RankState, Waiting
 from hvdsafe.util.text import unpack_ranks
 
 # Horovod warns of tensors that have waited for a second or more. Half of that allows for when a monitor looks.
@@ -52,8 +52,15 @@ class Job:
     def active_at(self, state: RankState) -> float:
         return state.stalled_since if self._is_held_in_finalize(state) else state.active_at
 
+    def waiting(self, state: RankState) -> tuple[Waiting, float]:
+        """Returns the rank's kind of waiting, and since when."""
+        if self._is_held_in_finalize(state) and state.liveness.waiting is not Waiting.DECLARED:
+            return Waiting.BLOCKED, state.stalled_since
+        earliest = state.active_at if state.liveness.waiting is Waiting.BLOCKED else state.stalled_since
+        return state.liveness.waiting, max(state.liveness.waiting_since, earliest)
+
     def spins(self, state: RankState) -> bool:
-        return state.vitality.spins and not state.stopped and not self._is_held_in_finalize(state)
+        return state.liveness.spins and not state.stopped and not self._is_held_in_finalize(state)
 
     def _is_held_in_finalize(self, state: RankState) -> bool:
         # MPI_Finalize waits for all ranks. Until they are there, what one does in it is of no help to the others.
@@ -69,7 +76,7 @@ class Job:
         by_counts = self._role_by_counts(state)
         if by_counts is not None:
             return by_counts
-        if not state.work.collective or state.vitality.has_endless_input:
+        if not state.work.collective or state.liveness.has_endless_input:
             return Role.ON_ITS_OWN
         if state.work.doing is not Doing.CALL:
             return Role.UNDECIDED if state.work.background else Role.WAITING

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from hvdsafe.diagnosis import backend_timeout, busy, certain, deadlines
+from hvdsafe.diagnosis import backend_timeout, certain, deadlines, time_limits
 from hvdsafe.diagnosis.roles import Job
-from hvdsafe.model.verdict import Verdict
+from hvdsafe.model.verdict import Spared, Verdict
 
 
-def diagnose(job: Job) -> Verdict | None:
-    """The verdict, or None while the job may be healthy."""
+def diagnose(job: Job) -> Verdict | Spared:
+    """Decides whether to end the job, and gives the reason either way."""
     gave_up = backend_timeout.gave_up_waiting(job)
     if gave_up:
         return gave_up
@@ -16,13 +16,11 @@ def diagnose(job: Job) -> Verdict | None:
     if interrupted:
         # A launcher answers a rank that vanished with SIGTERM for the rest, which is no interruption.
         verdict = certain.early_exit(job) if any(map(certain.vanished, job.states)) else None
-        return verdict or deadlines.wind_down(job, interrupted)
+        return verdict or deadlines.wind_down(job, interrupted) or Spared("it was told to end, and may be saving")
     verdict = (
         certain.first_trouble(job)
         or certain.different_votes(job)
         or certain.early_exit(job)
         or deadlines.hard_deadline(job)
     )
-    if verdict or busy.due_examination(job):
-        return verdict
-    return deadlines.gone_quiet(job) or busy.busy_too_long(job)
+    return verdict or time_limits.decide(job)

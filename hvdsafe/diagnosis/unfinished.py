@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hvdsafe.diagnosis.certain import died_violently
+from hvdsafe.diagnosis.work import BURST_SECONDS, TRICKLE_BYTES, TRICKLE_CPU
 from hvdsafe.model.evidence import Unfinished
+from hvdsafe.model.samples import Counters, Kind
 from hvdsafe.model.state import NEVER, Doing, Phase, RankState
-from hvdsafe.model.workers import Counters, Kind
 from hvdsafe.util.text import duration
 
 # Both are arbitrary. Every failed job waits for the first, and only one that shows such work may wait for the second.
 FIRST_LOOK = 1.0
 _LONGEST_PAUSE = 10.0
-# As in `effort`: what a tracker writes at once, what a log gets in a second, and the size of a print.
-_BURST, _TRICKLE, _LINE = 32_000, 4000, 1000
-_IDLE_CPU = 0.05
+_BURST = TRICKLE_BYTES * BURST_SECONDS
+_LINE = 1000  # bytes; smaller writes are prints
 
 
-class Worker(NamedTuple):
+class LateWorker(NamedTuple):
     """A thread or descendant of the rank between two looks."""
 
     id: int
@@ -43,7 +43,9 @@ class UnfinishedWork:
         self._wrote_at: dict[int, float] = {}
         self._bytes: dict[int, float] = {}  # since each last counted as writing
 
-    def judge(self, now: float, state: RankState, workers: Sequence[Worker], open_file: str = "") -> Unfinished | None:
+    def judge(
+        self, now: float, state: RankState, workers: Sequence[LateWorker], open_file: str = ""
+    ) -> Unfinished | None:
         """Returns None if there is nothing to wait for, and nothing that the end would cut off.
 
         `open_file` is one that the rank has begun to write since its last progress, and has not closed.
@@ -66,12 +68,12 @@ class UnfinishedWork:
         is_undecided = (found is None or found.given_up) and now - self._began_at < FIRST_LOOK
         return Unfinished("") if is_undecided else found
 
-    def _is_writing(self, now: float, state: RankState, worker: Worker) -> bool:
+    def _is_writing(self, now: float, state: RankState, worker: LateWorker) -> bool:
         """Once Python is done, a thread of the rank has nothing to prepare between two writes."""
         is_done = state.phase is Phase.FINALIZING and worker.kind is not Kind.CHILD
         return now - self._wrote_at.get(worker.id, NEVER) < (FIRST_LOOK if is_done else self._pause)
 
-    def _note(self, now: float, workers: Sequence[Worker], has_open_file: bool) -> None:
+    def _note(self, now: float, workers: Sequence[LateWorker], has_open_file: bool) -> None:
         seconds, self._looked_at = now - self._looked_at, now
         for worker in workers:
             self._bytes[worker.id] = self._bytes.get(worker.id, 0) + _data(worker.done)
@@ -81,7 +83,7 @@ class UnfinishedWork:
             if _works(worker, seconds):
                 self._worked_at[worker.kind is Kind.CHILD] = now
 
-    def _other(self, now: float, state: RankState, workers: Sequence[Worker], expected: str) -> Unfinished | None:
+    def _other(self, now: float, state: RankState, workers: Sequence[LateWorker], expected: str) -> Unfinished | None:
         if expected:
             return self._unless_quiet(expected, now - max(self._worked_at.values()))
         if state.phase < Phase.EXITING or died_violently(state):
@@ -113,9 +115,9 @@ def _data(done: Counters) -> float:
     return done.sent + (0 if is_printing else max(done.written, done.storage_written))
 
 
-def _works(worker: Worker, seconds: float) -> bool:
+def _works(worker: LateWorker, seconds: float) -> bool:
     # The CPU time of native threads does not count, since those of NCCL and MPI spin as they wait.
     done = worker.done
-    moves_bytes = done.read + done.written + done.sent + done.received > _TRICKLE * seconds
-    computes = worker.kind is not Kind.NATIVE and done.cpu > _IDLE_CPU * seconds
+    moves_bytes = done.read + done.written + done.sent + done.received > TRICKLE_BYTES * seconds
+    computes = worker.kind is not Kind.NATIVE and done.cpu > TRICKLE_CPU * seconds
     return moves_bytes or computes or worker.waits_for_disk

@@ -71,12 +71,12 @@ def link_warnings(job: Job) -> dict[Notice, str]:
 
 
 def sensor_warnings(job: Job) -> dict[Notice, str]:
-    blind = [state for state in job.states if state.vitality.failed_sensor]
+    blind = [state for state in job.states if state.liveness.failed_sensor]
     if not blind:
         return {}
     return {
         Notice.FAILED_SENSOR: f"warning: hvdsafe cannot see all that rank {blind[0].rank} does "
-        f"({blind[0].vitality.failed_sensor}). Where that hides work, a hang ends only at busy_timeout."
+        f"({blind[0].liveness.failed_sensor}). Where that hides work, a hang ends only at busy_timeout."
     }
 
 

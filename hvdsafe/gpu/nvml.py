@@ -1,13 +1,17 @@
-"""The NVML process: `python -m hvdsafe.gpu.nvml DEBUG_TARGET RANK_PID`.
+"""The NVML process, which serves all monitors of a job on one host, and ends when the last has gone.
 
-It answers each AskGpu on its input with a GpuSampled, as lines of JSON. An NVML call can block for ever, so this
-runs apart from the monitor, which does not wait for it.
+It answers each AskGpu with a GpuSampled, as lines of JSON. An NVML call can block for ever, so this runs apart from
+the monitors, which do not wait for it, and has a thread for each of them.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
+import os
+import select
+import socket
 import sys
 from typing import Any, Callable
 
@@ -17,7 +21,7 @@ from hvdsafe.gpu import holders
 from hvdsafe.model import messages, xids
 from hvdsafe.model.evidence import GpuSample
 from hvdsafe.model.messages import AskGpu, GpuSampled
-from hvdsafe.util import debug
+from hvdsafe.util import debug, linux, threads
 
 _THROTTLE_REASONS = {
     0x4: "power cap",
@@ -107,21 +111,45 @@ def _the_ranks_own(samples: list[GpuSample], troubled: str) -> GpuSample:
     return dataclasses.replace(best, one_of=len(samples)) if is_a_guess else best
 
 
-def main(rank_pid: int) -> None:
-    pynvml.nvmlInit()
+def _serve(connection: socket.socket) -> None:
     gpus: dict[str, Gpu] = {}
-    known_holders = holders.Holders(rank_pid)
-    for line in sys.stdin:
-        request = messages.unpack(json.loads(line))
-        assert isinstance(request, AskGpu)
-        gpus.update({pci: Gpu(pci) for pci in request.pci_bus_ids if pci not in gpus})
-        held = known_holders.describe({pci: gpus[pci].mib_by_pid() for pci in request.pci_bus_ids})
-        samples = [dataclasses.replace(gpus[pci].sample(), holders=held[pci]) for pci in request.pci_bus_ids]
-        idle_gpus = _count_idle_gpus() if request.counts_idle_gpus else None
-        print(json.dumps(messages.pack(GpuSampled(_the_ranks_own(samples, request.troubled), idle_gpus))), flush=True)
+    holders_of = functools.lru_cache(maxsize=None)(holders.Holders)
+    try:
+        pynvml.nvmlInit()
+        for line in connection.makefile("rb"):
+            request = messages.unpack(json.loads(line))
+            assert isinstance(request, AskGpu)
+            gpus.update({pci: Gpu(pci) for pci in request.pci_bus_ids if pci not in gpus})
+            held = holders_of(request.rank_pid).describe({pci: gpus[pci].mib_by_pid() for pci in request.pci_bus_ids})
+            samples = [dataclasses.replace(gpus[pci].sample(), holders=held[pci]) for pci in request.pci_bus_ids]
+            idle_gpus = _count_idle_gpus() if request.counts_idle_gpus else None
+            answer = GpuSampled(_the_ranks_own(samples, request.troubled), idle_gpus)
+            connection.sendall(json.dumps(messages.pack(answer)).encode() + b"\n")
+    finally:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def main(listener: socket.socket) -> None:
+    poller = select.poll()
+    clients: dict[int, socket.socket] = {}
+    poller.register(listener, select.POLLIN)
+    while True:
+        for descriptor, _ in poller.poll():
+            if descriptor != listener.fileno():
+                poller.unregister(descriptor)
+                del clients[descriptor]
+                continue
+            connection = listener.accept()[0]
+            if linux.is_own_users(connection):
+                clients[connection.fileno()] = connection
+                poller.register(connection, select.POLLRDHUP)  # its thread may be blocked, and not notice
+                threads.start("nvml", functools.partial(_serve, connection))
+        if not clients:
+            os._exit(0)
 
 
 if __name__ == "__main__":
+    linux.ignore_signals_for_the_job()
+    linux.leave_family()
     debug.configure(sys.argv[1], "NVML")
-    with debug.ignoring(pynvml.NVMLError):
-        main(int(sys.argv[2]))
+    main(socket.socket(fileno=int(sys.argv[2])))

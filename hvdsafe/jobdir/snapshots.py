@@ -5,6 +5,7 @@ Until the monitors have met, these files are also the only way in which they lea
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,10 +16,12 @@ from hvdsafe.jobdir import store
 from hvdsafe.link import wire
 from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.state import RankState
+from hvdsafe.model.state import RankState, Waiting
 from hvdsafe.util import codec, debug
 
 _OLD_STALL = 60.0  # the default warn_after of version 0.1
+_NO_WORK = ("starting or ending", "resuming")
+_POLLING = ("printing", "getting messages", "hidden by a failed sensor")
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,24 @@ def read(folder: Path, now: float, written_since: float = 0.0) -> Snapshots:
     return found
 
 
+def _with_liveness(packed: Any) -> Any:
+    """Converts a state from a release that stored the sign of life in place of the kind of waiting."""
+    if not isinstance(packed, dict) or "waiting_since" in packed:
+        return packed
+    kept = {name: value for name, value in packed.items() if name not in ("life", "evidence", "advanced_at")}
+    ages = [packed[name] for name in ("progress_at", "phase_at", "excused_at") if name in packed]
+    with debug.ignoring(KeyError, TypeError):
+        if packed["life"] not in _NO_WORK and packed["alive_at"] < min(ages, default=math.inf):
+            waiting = Waiting.POLLING if packed["life"] in _POLLING else Waiting.OPAQUE
+            kept.update(waiting=waiting.value, reason=packed.get("evidence") or f"it is {packed['life']}")
+    return kept
+
+
 def _add(found: Snapshots, file: _File, now: float) -> None:
     size = min(file.size, MAX_RANKS)
-    states = {state.rank: state for state in (wire.unpack_state(packed, now, size) for packed in file.states)}
+    states = {
+        state.rank: state for state in (wire.unpack_state(_with_liveness(packed), now, size) for packed in file.states)
+    }
     if file.rank not in states:
         raise codec.Malformed("it lacks its own rank")
     own = states[file.rank]

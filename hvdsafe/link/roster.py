@@ -22,7 +22,7 @@ class Roster:
 
 
 def _alarm(state: RankState) -> tuple[bool, Failure, bool, bool]:
-    return state.dead, state.trouble.failure, bool(state.limit.overdue), state.seen_at - state.vitality.examined_at < 1
+    return state.dead, state.trouble.failure, bool(state.limit.overdue), state.seen_at - state.liveness.examined_at < 1
 
 
 _NO_ALARM = _alarm(RankState(0))

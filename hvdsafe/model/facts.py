@@ -14,6 +14,8 @@ class Facts:
     phase: Phase = Phase.LOADING
     has_left: bool = False  # it has begun to shut its backend down
     status: Optional[int] = None  # what it gave to sys.exit
+    training_before_exit: int = 0  # its reductions and marked steps by then
+    is_saving: bool = False  # its rescue function is running
     is_restarting: bool = False  # it is about to call exec, and the new program will be protected
 
     failure: Failure = Failure.NONE

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Dict, NamedTuple, Optional, Tuple
 
 from hvdsafe.model.evidence import Context, GpuSample, PythonThread, RescueAttempt
-from hvdsafe.model.workers import Trail
+from hvdsafe.model.samples import Awaited, PythonState
 from hvdsafe.options import Options
 from hvdsafe.util import codec
 
@@ -73,6 +73,7 @@ class Configure(Message):
     dump_places: Optional[DumpPlaces] = None
     directory: str = "/"  # the job's working directory
     python_path: Optional[str] = None
+    is_timeout_given: bool = True
 
 
 @dataclass(frozen=True)
@@ -152,18 +153,10 @@ class AskWaits(Message):
     in_framework: bool
 
 
-class PythonWorker(NamedTuple):
-    id: int
-    name: str
-    is_daemon: bool
-    has_moved: bool  # in Python code, since it was last asked about
-    waits_for_ranks: bool
-
-
 @dataclass(frozen=True)
 class Waits(Message):
-    threads: Tuple[PythonWorker, ...] = ()  # those of the active ones that are in Python code
-    trail: Trail = Trail()
+    threads: Tuple[PythonState, ...] = ()  # those of the active ones that are in Python code
+    awaited: Awaited = Awaited()
     error: str = ""
 
 
@@ -214,11 +207,12 @@ class Saved(Message):
     attempt: RescueAttempt
 
 
-# From a monitor to its NVML process, with the answer.
+# From a monitor to the NVML process, with the answer.
 
 
 @dataclass(frozen=True)
 class AskGpu(Message):
+    rank_pid: int
     pci_bus_ids: Tuple[str, ...]  # the GPUs on which the rank has a context
     troubled: str  # the one on which the probe has found trouble, if any
     counts_idle_gpus: bool
@@ -250,6 +244,11 @@ class Notify(Message):
 @dataclass(frozen=True)
 class Poll(Message):
     """Send a fresh state, without touching the rank."""
+
+
+@dataclass(frozen=True)
+class Measure(Message):
+    """A short deadline has passed, so ask the rank what it waits for, even if its first warning is still far off."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What is known about one rank, in parts that each have one source. Times are on the clock of whoever holds it.
 
-The fields' names are those of the ranks' files in format 1, where all parts share one object.
+The fields' names are those of the ranks' files, where all parts share one object. `jobdir/snapshots.py` converts
+the names of earlier releases.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import math
 from typing import NamedTuple, Optional, Tuple
 
 NEVER = -math.inf
+ENTERING_CALLS = "it is making calls"  # a reason that, unlike the others, does not show that the rank worked on
 
 
 class Phase(enum.IntEnum):
@@ -30,28 +32,14 @@ class Doing(str, enum.Enum):
     SHUTDOWN = "shutdown"
 
 
-class Life(str, enum.Enum):
-    """How a rank without progress shows that it works. The values follow "is still"."""
+class Waiting(str, enum.Enum):
+    """What the work that a rank waits for is doing. `diagnosis/time_limits.py` gives each kind its limit."""
 
-    NONE = ""
-    READING = "reading"
-    WRITING = "writing"
-    SENDING = "sending"
-    RECEIVING = "receiving"
-    FILLING_MEMORY = "filling memory"
-    SHUFFLING = "filling a shuffle buffer"
-    BATCHES = "taking batches"
-    COMPUTING = "computing in Python"
-    COMPUTING_NATIVELY = "computing in native code"
-    HANDING_OUT = "handing out work"
-    PRINTING = "printing"
-    TALKING = "getting messages"
-    UNSEEN = "hidden by a failed sensor"
-    CHILD = "running a child process"
-    CALLS = "making calls"
-    SECTIONS = "going through sections"
-    NEW_PHASE = "starting or ending"
-    RESUMING = "resuming"
+    DECLARED = "declared"  # it has a limit of its own
+    BLOCKED = "blocked"  # it shows nothing, as is also the case just after any progress
+    ADVANCING = "advancing"
+    OPAQUE = "opaque"
+    POLLING = "polling"  # opaque, and the rank may only be waiting for another in a way that hvdsafe cannot see
 
 
 class Held(str, enum.Enum):
@@ -123,10 +111,6 @@ class Pace(NamedTuple):
     progress_at: float = NEVER  # when its monitor saw that
     progress_lag: float = 0.0  # how much earlier it was made
     synced_at: float = NEVER  # when it last finished a collective
-    alive_at: float = NEVER
-    life: Life = Life.NONE  # the sign of life seen then
-    evidence: str = ""  # which thread or child showed it, and how much of it
-    advanced_at: float = NEVER  # when that was last more than CPU time or a trickle
     phase_at: float = NEVER  # when its phase began
     raised_at: float = NEVER  # when a call with a collective last ended in an error
     wait_share: float = 0.0  # of recent time, spent in collectives
@@ -134,9 +118,13 @@ class Pace(NamedTuple):
     split: Optional[Split] = None  # while it is stepping
 
 
-class Vitality(NamedTuple):
-    """What the signs of life leave open."""
+class Liveness(NamedTuple):
+    """The monitor's verdict on what its rank does between two moments of progress."""
 
+    waiting: Waiting = Waiting.BLOCKED
+    waiting_since: float = NEVER  # from when the limit of that kind runs
+    reason: str = ""  # the last work that was seen since its last progress, in words
+    alive_at: float = NEVER  # when that was
     spins: bool = False  # native code that it waits for uses the CPU, and may compute or wait
     examined_at: float = NEVER
     has_endless_input: bool = False  # that is what the examination found
@@ -169,6 +157,7 @@ class Process(NamedTuple):
     died_at: float = NEVER
     status: Optional[int] = None  # its exit status, or minus the signal; while it lives, what it gave to sys.exit
     oom_killed: bool = False
+    is_saving: bool = False  # its rescue function is running
     is_unwatched: bool = False  # it has said that it goes on without a monitor
     has_monitor_left: bool = False  # this is the last state that its monitor sent
 
@@ -202,6 +191,7 @@ class Groups(NamedTuple):
     counts: Tuple[Count, ...] = ()  # only while they stand still, since ranks are looked at at different moments
     is_queued: bool = False  # collectives are queued on the GPU, and the program goes on before they have finished
     wait_limit: float = math.inf  # after this long, the backend itself gives up on a collective
+    longest_wait_limit: float = 0.0  # the same, in the most patient group
 
 
 class Device(NamedTuple):
@@ -225,16 +215,16 @@ class RankState(NamedTuple):
     trouble: Trouble = Trouble()
     inspector: Inspector = Inspector()
     device: Device = Device()
-    vitality: Vitality = Vitality()
+    liveness: Liveness = Liveness()
     groups: Groups = Groups()
 
     @property
     def active_at(self) -> float:
-        return max(self.pace.progress_at, self.pace.alive_at, self.limit.excused_at)
+        return max(self.pace.progress_at, self.liveness.alive_at, self.limit.excused_at)
 
     @property
     def stalled_since(self) -> float:
-        """Its last progress, or the end of the last section that had a limit of its own."""
+        """The time of its last progress, or of the end of the last section that had a limit of its own."""
         return max(self.pace.progress_at, self.pace.phase_at, self.limit.excused_at)
 
     @property

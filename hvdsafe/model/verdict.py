@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +20,16 @@ class Verdict(NamedTuple):
     # Where the evidence says more than the cause's own wording. In the advice, {host} stands for the hosts.
     summary: str = ""
     advice: str = ""
+
+
+class Spared(NamedTuple):
+    """The decision not to end a job."""
+
+    reason: str
+    working: tuple[int, ...] = ()  # their work keeps it alive past its limit, which the user is told
+    deadline: float = math.inf  # when to decide again at the latest
+    to_examine: tuple[int, ...] = ()  # a deadline has passed, and their native code may compute or wait
+    seconds_late: float = 0.0  # since that deadline
 
 
 class Abort(NamedTuple):

@@ -30,6 +30,7 @@ from hvdsafe.model.messages import (
     Hold,
     Listen,
     Look,
+    Measure,
     Message,
     Notify,
     Poll,
@@ -161,7 +162,8 @@ class Monitor:
             state.limit.overdue,
             state.limit.excused_until > state.seen_at,
             state.process.signalled_at,
-            state.vitality,
+            state.liveness._replace(waiting_since=NEVER, reason="", alive_at=NEVER),
+            state.process.is_saving,
             state.work.doing in (Doing.VOTE, Doing.COLLECTIVE) and state.work.since < state.seen_at,
         )
         published_at, published_news = self._published
@@ -193,7 +195,6 @@ class Monitor:
         was_cut_short = state.dead and (died_violently(state) or was_interrupted or (state.process.status or 0) < 0)
         if was_cut_short and not chose_its_end(state) and self._assignment.options.action == "abort":
             self._kill_what_is_left()
-        self._watcher.gpu.close()
         if state.dead or self._watcher.facts.is_restarting:
             threads.run_within("dumps", 2.0, self._dumps.clean_up)
         # A job that was cancelled while it hung has no report, but one can be put together from its snapshots.
@@ -295,10 +296,12 @@ class Monitor:
                 self._leader.note_that_a_leader_knows()
             if question.ranks is None or node.rank in unpack_ranks(question.ranks, node.size):
                 self._answer_later(question_id, partial(collectors.collect, self._sources(), question))
+        elif isinstance(question, Measure):
+            self._watcher.stall_watch.hurry()
         elif isinstance(question, Examine):
-            is_done = self._watcher.vitals.findings.vitality.examined_at > self._clock() - question.seconds_late
+            is_done = self._watcher.stall_watch.examined_at > self._clock() - question.seconds_late
             if not is_done and node.rank in unpack_ranks(question.ranks, node.size):
-                self._watcher.vitals.order_examination(partial(examine, self._sources()), self._look_soon)
+                self._watcher.stall_watch.order_examination(partial(examine, self._sources()), self._look_soon)
         elif isinstance(question, Hold):
             self._exit_delay.extend(self._clock() + question.seconds)
             self._control.tell(question)

@@ -55,7 +55,7 @@ def note_exit_status(status: object) -> None:
     if threading.current_thread() is threading.main_thread():
         if not isinstance(status, int):
             status = 0 if status is None else 1  # Python prints anything else
-        recorder.note_facts(status=status % 256)
+        recorder.note_exit_status(status % 256)
 
 
 def is_interactive() -> bool:
@@ -136,7 +136,7 @@ class Endings:
     def _note_caught_peer_error(self) -> None:
         """A rank that catches the error of another's going, and then exits with a failure, is not the one to blame."""
         text = recorder.error_since_last_step()
-        is_failing = recorder.facts.status and recorder.facts.failure is Failure.NONE
+        is_failing = recorder.exit_status() and recorder.facts.failure is Failure.NONE
         if is_failing and self._listener.is_peer_error(RuntimeError(text)):
             recorder.note_facts(failure=Failure.PEER_ERROR, failure_text=text)
             self._listener.alert()

@@ -64,13 +64,11 @@ _LISTED_VARIABLES = (
 
 
 class Protection:
-    def __init__(
-        self, options: Options, dumps: DumpPlaces | None, owner: str, compute_stream: Callable[[], StreamWait | None]
-    ) -> None:
+    def __init__(self, settings: Configure, owner: str, compute_stream: Callable[[], StreamWait | None]) -> None:
         """Raises OSError if the monitor cannot be started, and then leaves nothing behind."""
         self.is_active = True
         self.responder = Responder(compute_stream, self.share_connection_to_launcher)
-        self._owner, self._settings = owner, _settings(options, dumps)
+        self._owner, self._settings = owner, settings
         self._folder = f"launch-{launcher.launch_key()}"
         self._listen: Listen | None = None  # these two are repeated to a restarted monitor
         self._connect: Connect | None = None
@@ -79,12 +77,12 @@ class Protection:
         self._memory = mmap.mmap(-1, layout.SIZE, mmap.MAP_PRIVATE)
         with contextlib.ExitStack() as undo:
             undo.callback(self._owned.close_all)
-            self._start(options, undo)
+            self._start(settings.options, undo)
             self._undo = undo.pop_all()
 
     def _start(self, options: Options, undo: contextlib.ExitStack) -> None:
         threads_before = threads.all_native_ids()
-        record = self._owned.adopt(linux.memory_file("hvdsafe-record"))
+        record = self._owned.adopt(linux.memory_file(layout.FILE_NAME))
         os.ftruncate(record, layout.SIZE)
         linux.remap(self._memory, record)
         undo.callback(linux.remap, self._memory, None)
@@ -139,11 +137,11 @@ class Protection:
         self._owned.disown(self._shared.record)  # by this the monitor knows the rank's descendants
         self._owned.close_all()
 
-    def configure(self, options: Options, dumps: DumpPlaces | None) -> None:
-        had_native_stacks, self._settings = self._settings.options.native_stacks, _settings(options, dumps)
+    def configure(self, settings: Configure) -> None:
+        had_native_stacks, self._settings = self._settings.options.native_stacks, settings
         if not had_native_stacks:
             self._allow_native_stacks(linux.ANY_TRACER)
-        stopwatch.sample_over(options.slow_after)
+        stopwatch.sample_over(settings.options.slow_after)
         self._control.tell(self._settings)
 
     def listen(self, order: Listen) -> Endpoint | None:
@@ -279,7 +277,7 @@ def _mpi_has_started() -> bool:
     return bool(has_started.value) or "mpi4py.MPI" in sys.modules
 
 
-def _settings(options: Options, dumps: DumpPlaces | None) -> Configure:
+def settings_for_monitor(options: Options, dumps: DumpPlaces | None, is_timeout_given: bool) -> Configure:
     token = os.environ.get(protocol.TOKEN_VARIABLE)
     about = About(
         time=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
@@ -290,7 +288,7 @@ def _settings(options: Options, dumps: DumpPlaces | None) -> Configure:
     metrics_file = options.metrics_file and paths.absolute(options.metrics_file)
     absolute = dataclasses.replace(options, dir=paths.absolute(options.dir), metrics_file=metrics_file)
     directory, python_path = paths.working_directory(), os.environ.get("PYTHONPATH")
-    return Configure(absolute, about, _timings_file(options), dumps, directory, python_path)
+    return Configure(absolute, about, _timings_file(options), dumps, directory, python_path, is_timeout_given)
 
 
 def _timings_file(options: Options) -> str | None:

@@ -8,6 +8,7 @@ import time
 from types import FrameType
 from typing import Callable
 
+from hvdsafe.adapters.mpi import mpi_calls
 from hvdsafe.adapters.tensorflow import tf_step_count
 from hvdsafe.gpu.probe import StreamWait, probe
 from hvdsafe.link.control import Control, Request
@@ -23,7 +24,6 @@ from hvdsafe.model.messages import (
     Message,
     Ping,
     Probed,
-    PythonWorker,
     Save,
     Saved,
     Stacks,
@@ -31,17 +31,20 @@ from hvdsafe.model.messages import (
     Waits,
     WrapUp,
 )
+from hvdsafe.model.samples import PythonState
 from hvdsafe.model.verdict import Abort
 from hvdsafe.rank import callbacks, waits
+from hvdsafe.record.writer import recorder
 from hvdsafe.rescuing import rescuer
 from hvdsafe.rescuing.gate import gate
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import shorten
 
+_TURN_OF_THE_GIL = 0.02
 _LAST_STEPS = 20.0  # of the abort, after a rescue
 
 
-class _Pulse:
+class _MainThreadCheck:
     """Tells whether the main thread has executed any bytecode, which looking at its stack cannot.
 
     The interpreter runs a pending call between two bytecodes of the main thread. Ours is C's sem_post, so no Python
@@ -55,18 +58,25 @@ class _Pulse:
         self._libc.sem_init(self._semaphore, 0, 0)
         self._is_pending = False
 
-    def has_beaten(self) -> bool:
-        has_beaten = bool(self._libc.sem_trywait(self._semaphore) == 0)
-        if has_beaten or not self._is_pending:
-            self._is_pending = self._libc.Py_AddPendingCall(self._libc.sem_post, self._semaphore) == 0
-        return has_beaten
+    def has_run_bytecode(self) -> bool:
+        """Returns whether it has since the last call."""
+        if not self._is_pending:
+            self._add_call()
+            time.sleep(_TURN_OF_THE_GIL)
+        has_run = bool(self._libc.sem_trywait(self._semaphore) == 0)
+        if has_run:
+            self._add_call()
+        return has_run
+
+    def _add_call(self) -> None:
+        self._is_pending = self._libc.Py_AddPendingCall(self._libc.sem_post, self._semaphore) == 0
 
 
 class Responder:
     def __init__(self, compute_stream: Callable[[], StreamWait | None], before_end: Callable[[], None]) -> None:
         self.wrapped_up = threading.Event()
         self.held_until = 0.0
-        self._compute_stream, self._before_end, self._pulse = compute_stream, before_end, _Pulse()
+        self._compute_stream, self._before_end, self._main_thread = compute_stream, before_end, _MainThreadCheck()
         self._positions: dict[int, tuple[tuple[int, int], ...]] = {}
 
     def answer(self, control: Control, request: Request) -> None:
@@ -100,7 +110,11 @@ class Responder:
             self.held_until = time.monotonic() + question.seconds + _LAST_STEPS
             gate.close(question.seconds + _LAST_STEPS)
         if isinstance(question, Save):
-            return Saved(rescuer.attempt(question))
+            recorder.note_facts(is_saving=True)
+            try:
+                return Saved(rescuer.attempt(question))
+            finally:
+                recorder.note_facts(is_saving=False)
         if isinstance(question, WrapUp):
             self._before_end()
             abort = Abort(question.cause, question.culprits, question.summary, question.report)
@@ -109,7 +123,7 @@ class Responder:
         return Ping()
 
     def _waits(self, question: AskWaits) -> Waits:
-        everyone, main_has_moved = waits.python_threads(), self._pulse.has_beaten()
+        main_has_moved, everyone = self._main_thread.has_run_bytecode(), waits.python_threads()
         before, self._positions = self._positions, {}
         workers = []
         for number in everyone.keys() & question.active_threads:
@@ -122,7 +136,8 @@ class Responder:
                 has_moved = main_has_moved
             name = shorten(thread.name, 80) if thread else str(number)
             is_daemon = thread is not None and thread.daemon
-            workers.append(PythonWorker(number, name, is_daemon, has_moved, bool(waits.mpi_call_in(frames[0]))))
+            in_loop, waits_for_ranks = waits.is_in_loop(frames[0]), bool(mpi_calls.mpi_call_in(frames[0]))
+            workers.append(PythonState(number, name, is_daemon, has_moved, in_loop, waits_for_ranks))
         return Waits(tuple(workers), waits.follow(everyone, question.training_threads, question.in_framework))
 
 

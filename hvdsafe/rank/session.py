@@ -23,13 +23,13 @@ from hvdsafe.gpu.probe import StreamWait
 from hvdsafe.launchers import horovodrun, launcher
 from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.messages import DumpPlaces
+from hvdsafe.model.messages import Configure, DumpPlaces
 from hvdsafe.model.state import Doing, Failure, Phase
 from hvdsafe.model.verdict import Abort
 from hvdsafe.options import Options, resolve
 from hvdsafe.rank import callbacks, endings
 from hvdsafe.rank.meeting import Meeting
-from hvdsafe.rank.protection import Protection
+from hvdsafe.rank.protection import Protection, settings_for_monitor
 from hvdsafe.rank.stop_signal import StopSignal
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
@@ -107,12 +107,12 @@ class Session(endings.Listener):
         debug.configure(self.options.debug, f"rank {launcher.rank_and_size()[0]}")
         if not self.options.enabled:
             self.stop_protection()
-        elif self._protection is not None and self.options != before:
-            self._protection.configure(self.options, self._arm_gpu_dump())
+        elif self._protection is not None and (self.options != before or "timeout" in self._given):
+            self._protection.configure(self._settings())
 
     def _start_protection(self) -> None:
         try:
-            self._protection = Protection(self.options, self._arm_gpu_dump(), self._owner, self._compute_stream)
+            self._protection = Protection(self._settings(), self._owner, self._compute_stream)
         except OSError as error:
             if not self._has_failed_to_protect:
                 say(f"warning: cannot start the monitor ({error}). This rank goes on unprotected.")
@@ -121,6 +121,9 @@ class Session(endings.Listener):
         os.environ[OWNER_VARIABLE] = self._owner
         self._endings = self._endings or endings.Endings(self)
         positions.follow()
+
+    def _settings(self) -> Configure:
+        return settings_for_monitor(self.options, self._arm_gpu_dump(), "timeout" in {**self._given, **self._settled})
 
     def _arm_gpu_dump(self) -> DumpPlaces | None:
         if self.options.gpu_dump and self._dump_places is None:

@@ -19,6 +19,8 @@ from hvdsafe.model.state import Doing
 DUMP_ALL_SIGNAL = signal.SIGRTMAX - 5
 DUMP_ONE_SIGNAL = signal.SIGRTMAX - 6
 
+FILE_NAME = "hvdsafe-record"
+
 # Traits of an activity.
 COLLECTIVE = 1  # cannot finish without other ranks
 REDUCES = 2  # averages or sums, as a training step does

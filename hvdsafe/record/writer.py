@@ -165,8 +165,18 @@ class Recorder:
     def error_since_last_step(self) -> str:
         return self.facts.last_error if self.total(layout.REDUCTIONS) <= self.facts.reductions_before_error else ""
 
+    def note_exit_status(self, status: int) -> None:
+        self.note_facts(status=status, training_before_exit=self._training_count())
+
+    def exit_status(self) -> int | None:
+        """Returns what the program gave to sys.exit, unless it has caught that and trained on."""
+        return self.facts.status if self._training_count() <= self.facts.training_before_exit else None
+
+    def _training_count(self) -> int:
+        return self.total(layout.REDUCTIONS) + self.header[layout.STEPS]
+
     def total(self, word: int) -> int:
-        """Over all threads."""
+        """Returns the sum over all threads."""
         words = self._memory[layout.HEADER_SIZE : layout.NOTES.offset].cast("Q")
         return sum(words[word :: layout.SLOT_SIZE // words.itemsize])
 

@@ -46,7 +46,9 @@ def _on_a_blocker(verdict: Verdict, blamed: Sequence[RankState], evidence: Mappi
     if blocker is not None and blocker.is_file:
         return f"check that file and its mount on {blamed[0].host}"
     if blocker is not None:
-        return f"find out why {blocker.target} does not answer"
+        return (
+            f"find out why {blocker.target} does not answer; if that is normal, wait in a hvdsafe.section(timeout=...)"
+        )
     return f"read the stack of child process {child.pid} below" if child else ""
 
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Dict, Tuple
 
-from hvdsafe.diagnosis import busy
 from hvdsafe.diagnosis.roles import Job, describe, how_far
 from hvdsafe.jobdir.store import FORMAT
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, NativeThread, PythonFrame, PythonThread
@@ -77,8 +76,8 @@ def rank_entry(job: Job, state: RankState) -> dict[str, Any]:
     optional = {
         "step_seconds": round(state.pace.step_time, 6),
         "section": state.work.section,
-        "life": busy.sign_of_life(state),
-        "failed_sensor": state.vitality.failed_sensor,
+        "life": state.liveness.reason,
+        "failed_sensor": state.liveness.failed_sensor,
         "notes": state.pace.notes,
         "held": state.process.held.value,
         "error": state.trouble.failure_text,

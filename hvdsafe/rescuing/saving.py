@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Callable
 
 from hvdsafe.adapters import checkpoints, error_text
+from hvdsafe.adapters.mpi import mpi_calls
 from hvdsafe.model import saves
-from hvdsafe.rank import waits
 from hvdsafe.rescuing.gate import CollectiveInRescue, gate
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import duration, shorten
@@ -86,7 +86,7 @@ class Saving(checkpoints.Listener):
     def _unseen_collective(self) -> str:
         """mpi4py and DTensor pass through no hook, so only the stack shows that the function waits in them."""
         frames = list(threads.outwards(threads.innermost_frames().get(self._ident or 0)))
-        call = waits.mpi_call_in(frames[0]) if frames else ""
+        call = mpi_calls.mpi_call_in(frames[0]) if frames else ""
         if any(frame.f_code.co_filename.endswith("distributed/_functional_collectives.py") for frame in frames):
             call = "a collective of DTensor"
         return _entered(call, frames) if call else ""

@@ -83,6 +83,13 @@ def ipv4_peer(descriptor: int) -> tuple[str, int] | None:
     return (socket.inet_ntoa(host), int.from_bytes(port, "big")) if family == socket.AF_INET else None
 
 
+def is_own_users(connection: socket.socket) -> bool:
+    """Returns whether the other end of a Unix socket belongs to the user of this process."""
+    credentials = struct.Struct("iII")
+    user = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
+    return bool(user == os.geteuid())
+
+
 def pipe_events(pipe: int, seconds: float = 0.0) -> int:
     poller = select.poll()
     poller.register(pipe, select.POLLIN)

@@ -155,4 +155,4 @@ def assert_survived(outcome, jobs, spared_by=None):
     assert sizes, f"no monitor ran\n{outcome.log}"
     watched = set(re.findall(r"monitor (\d+): leaving after step \d+; the rank has ended", seen))
     assert len(watched) == int(sizes[-1]) and ": judged " in seen, seen
-    assert spared_by is None or f"sign of life: {spared_by}" in seen, seen
+    assert spared_by is None or re.search(f"no progress; .* is {spared_by}", seen), seen

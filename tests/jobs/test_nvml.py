@@ -2,13 +2,14 @@
 
 import json
 import os
-import subprocess
-import sys
+from unittest import mock
 
+import psutil
 import pytest
 
+from hvdsafe.gpu import nvml_client
 from hvdsafe.model import messages
-from tests.jobs.harness import ROOT
+from tests.jobs.harness import wait_until
 from tests.standins import build
 
 FIRST, SECOND = "0000:01:00.0", "0000:02:00.0"
@@ -18,15 +19,38 @@ STRANGER = 4242424
 def sampled(driver, *lists_of_gpus, troubled="", **gpu):
     """A sample for each list of the rank's GPUs."""
     env = {f"STANDIN_{name.upper()}": str(value) for name, value in {"rank": os.getpid(), **gpu}.items()}
-    questions = [messages.pack(messages.AskGpu(tuple(gpus), troubled, False)) for gpus in lists_of_gpus]
-    output = subprocess.check_output(
-        [sys.executable, "-m", "hvdsafe.gpu.nvml", "", str(os.getpid())],
-        input="".join(f"{json.dumps(question)}\n" for question in questions).encode(),
-        env={**os.environ, **env, "LD_LIBRARY_PATH": str(driver)},
-        cwd=ROOT,
-        timeout=60,
-    )
-    return [messages.unpack(json.loads(line)).sample for line in output.splitlines()]
+    with mock.patch.dict(os.environ, env, LD_LIBRARY_PATH=str(driver)):
+        connection = nvml_client.connect(os.urandom(4).hex(), "")
+    with connection:
+        return [ask(connection, gpus, troubled) for gpus in lists_of_gpus]
+
+
+def ask(connection, gpus, troubled=""):
+    connection.settimeout(60)
+    question = messages.AskGpu(os.getpid(), tuple(gpus), troubled, False)
+    connection.sendall(json.dumps(messages.pack(question)).encode() + b"\n")
+    with connection.makefile() as answers:
+        return messages.unpack(json.loads(answers.readline())).sample
+
+
+def test_one_process_serves_all_monitors_of_a_launch_and_ends_with_the_last(new_driver, monkeypatch):
+    def servers():
+        found = psutil.process_iter(["cmdline", "environ"])
+        return [
+            one
+            for one in found
+            if "hvdsafe.gpu.nvml" in (one.info["cmdline"] or ()) and "LAUNCH" in (one.info["environ"] or ())
+        ]
+
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(new_driver))
+    monkeypatch.setenv("LAUNCH", os.urandom(4).hex())
+    first, second = (nvml_client.connect(os.environ["LAUNCH"], "") for _ in range(2))
+    with second:
+        with first:
+            assert ask(first, [FIRST]).pci == FIRST
+        assert ask(second, [SECOND]).pci == SECOND
+        assert len(servers()) == 1
+    wait_until(lambda: not servers(), servers)
 
 
 def owners(sample):

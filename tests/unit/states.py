@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
-from hvdsafe.model.state import Doing, Failure, Held, Limits, Phase, RankState
+from hvdsafe.model.state import Doing, Failure, Held, Limits, Phase, RankState, Waiting
+from hvdsafe.model.verdict import Verdict
 
 LIMITS = Limits(timeout=600, busy_timeout=7200, exit_timeout=300, silence=5)
 PLACES = {
@@ -50,7 +51,14 @@ def job(now, *places):
 
 
 def verdict_on(now, states):
-    return diagnose(Job(now, states, LIMITS))
+    decision = diagnose(Job(now, states, LIMITS))
+    assert decision.why if isinstance(decision, Verdict) else decision.reason
+    return decision if isinstance(decision, Verdict) else None
+
+
+def at_work(now, reason="it is computing in Python", waiting=Waiting.OPAQUE):
+    """The fields of a rank that was seen to work at that time."""
+    return {"alive_at": now, "waiting": waiting, "reason": reason}
 
 
 places = st.sampled_from(list(PLACES))

@@ -6,7 +6,7 @@ from hvdsafe.diagnosis.certain import chose_its_end
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.starvation import Usage, advice
 from hvdsafe.model.causes import TRAITS, Cause
-from hvdsafe.model.state import Held, Life, Phase
+from hvdsafe.model.state import Held, Phase
 from hvdsafe.report import build, render
 from tests.unit.states import LIMITS, changed, job, places, situations, state, verdict_on
 
@@ -25,13 +25,15 @@ def test_a_rank_that_moves_is_never_called_stuck():
     others = st.lists(st.tuples(places, troubles), min_size=1, max_size=5)
 
     @settings(max_examples=400)
-    @given(
-        others, places, st.floats(0, 2), st.sampled_from(["progress_at", "alive_at"]), st.sampled_from(list(Life)[1:5])
-    )
-    def check(others, place, age, sign, life):
+    @given(others, places, st.floats(0, 2), st.sampled_from(["progress_at", "alive_at"]))
+    def check(others, place, age, sign):
         now, moving = 8000, len(others) + 1
         waiting = state(moving - 1, now, "barrier", overdue="barrier passed its deadline")
-        states = [*job(now, *others), waiting, state(moving, now, place, life=life, **{sign: now - age})]
+        states = [
+            *job(now, *others),
+            waiting,
+            state(moving, now, place, reason="it is reading" * (sign == "alive_at"), **{sign: now - age}),
+        ]
         verdict = verdict_on(now, states)
         examples.append(verdict)
         if verdict.cause in (Cause.STUCK, Cause.FROZEN, Cause.UNREACHABLE):

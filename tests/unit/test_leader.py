@@ -16,13 +16,13 @@ from hvdsafe.link.roster import Round
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, PythonFrame, PythonThread
 from hvdsafe.model.messages import About, Collect, Configure, Depth, End, Examine, Poll, Release, Save, WrapUp
 from hvdsafe.model.stages import Stage
-from hvdsafe.model.state import NEVER, Failure, Life, Phase, RankState
+from hvdsafe.model.state import NEVER, Failure, Phase, RankState
 from hvdsafe.monitor.assignment import Assignment
 from hvdsafe.monitor.lead import abort
 from hvdsafe.monitor.lead.leader import Leader
 from hvdsafe.options import Options, resolve
 from hvdsafe.util.text import unpack_ranks
-from tests.unit.states import LIMITS, changed, job, places, state
+from tests.unit.states import LIMITS, at_work, changed, job, places, state
 
 STACKS = Evidence(python=(PythonThread("MainThread", True, 1, (PythonFrame("train.py", 7, "load"),)),))
 
@@ -214,7 +214,7 @@ def test_warnings_come_ever_more_rarely():
 def test_a_job_that_is_spared_is_told_so_once_in_each_stall():
     def situation(now):
         progress = {"progress_at": now - now % 2000, "since": now - now % 2000}
-        work = {"alive_at": now, "life": Life.SENDING, "evidence": 'its thread "uploader" is sending (9 MB/s)'}
+        work = at_work(now, 'its thread "uploader" is sending (9 MB/s)')
         return [state(0, now, "allreduce", **progress), state(1, now, **progress, **work)]
 
     simulation = Simulation(situation)
@@ -229,7 +229,7 @@ def test_native_code_is_examined_at_the_deadline_and_never_before(computes):
     def situation(now):
         ordered = [at for at, order in (simulation.asked if simulation else []) if isinstance(order, Examine)]
         done = ordered[0] + 2 if ordered and now >= ordered[0] + 2 else NEVER
-        found = {"alive_at": done, "life": Life.COMPUTING_NATIVELY} if computes else {}
+        found = at_work(done) if computes else {}
         return [state(0, now, "allreduce"), state(1, now, spins=True, examined_at=done, **found)]
 
     simulation = None
@@ -389,7 +389,7 @@ def test_a_stopped_rank_does_not_end_a_stall():
 
 def test_signs_of_life_do_not_end_a_stall():
     def situation(now):
-        return [changed(found, alive_at=now - now % 100, life=Life.WRITING) for found in rank_1_hangs(now)]
+        return [changed(found, **at_work(now - now % 100)) for found in rank_1_hangs(now)]
 
     assert [event["event"] for event in Simulation(situation).run(1500).events] == ["stall"]
 

@@ -7,9 +7,10 @@ import threading
 import pytest
 
 from hvdsafe.diagnosis.learning import Timing, Timings
+from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.errors import FileError, ForeignFileError
 from hvdsafe.jobdir import timings
-from hvdsafe.model.state import Doing, Held, Life, Phase, Process, RankState
+from hvdsafe.model.state import Doing, Held, Phase, Process, RankState, Waiting
 from hvdsafe.monitor.clock import AwakeClock
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
 from hvdsafe.options import Options, resolve
@@ -40,14 +41,14 @@ class Simulation:
         while self._next_tick <= end:
             self.now, self._next_tick = self._next_tick, self._next_tick + TICK
             if is_alive:
-                self.tracker.note_life(self.now, Life.WRITING)
+                self.tracker.work_seen.note_work(self.now, Finding(Waiting.OPAQUE, "it is writing"))
             if held is Held.STOPPED:
                 self.tracker.pause(self.now)
             tracker = self.tracker
             tracker.update(self.now, self.reader.read(), self.options, size=1, awaited=self.awaited)
             self.state = RankState(
                 0, "host", 1, self.now, tracker.phase, tracker.work, tracker.pace, tracker.limit, Process(held)
-            )
+            )._replace(liveness=tracker.liveness(self.now, self.options, spins=False))
             is_suspect = self.state.limit.overdue or self.now - self.state.active_at > 30
             verdict = verdict_on(self.now, [self.state]) if is_suspect else None
             if verdict:

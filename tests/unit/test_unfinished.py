@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from hvdsafe.diagnosis.unfinished import UnfinishedWork, Worker
-from hvdsafe.model.workers import Counters, Kind
+from hvdsafe.diagnosis.unfinished import LateWorker, UnfinishedWork
+from hvdsafe.model.samples import Counters, Kind
 from tests.unit.states import state
 
 LOOK = 0.25
@@ -15,11 +15,11 @@ SECTION = {"excused_until": 1000.0, "section": "save"}
 
 
 def main(done=Counters(), **fields):  # noqa: B008 - it is a tuple
-    return Worker(100, Kind.PYTHON, "main", done, **fields)
+    return LateWorker(100, Kind.PYTHON, "main", done, **fields)
 
 
 def child(done=Counters(), **fields):  # noqa: B008
-    return Worker(7, Kind.CHILD, "upload", done, **fields)
+    return LateWorker(7, Kind.CHILD, "upload", done, **fields)
 
 
 def wait_for(worker, *situation, works_until=math.inf, **fields):
@@ -57,7 +57,7 @@ def test_what_is_no_save_gets_one_look(worker, situation, fields):
         (main(SENDS), ["python"], {}),
         (main(COMPUTES), ["python"], SECTION),
         (main(COMPUTES), ["python", "exiting"], {}),
-        (Worker(5, Kind.NATIVE, "pool", WRITES), ["allreduce"], {}),
+        (LateWorker(5, Kind.NATIVE, "pool", WRITES), ["allreduce"], {}),
         (child(SENDS), ["python", "crashed"], {}),
         (child(COMPUTES, is_detached=True), ["python", "finished"], {}),
     ],
@@ -72,7 +72,7 @@ def test_a_section_that_writes_has_its_own_limit():
 
 
 def test_a_native_thread_that_spins_does_not_hold_up_an_exit():
-    assert wait_for(Worker(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
+    assert wait_for(LateWorker(5, Kind.NATIVE, "nccl", COMPUTES), "python", "exiting") == (10, True)
 
 
 @pytest.mark.parametrize(("worker", "place"), [(main(COMPUTES), "python"), (child(waits_for_disk=True), "allreduce")])

@@ -13,7 +13,7 @@ import types
 
 import pytest
 
-from hvdsafe.monitor.watch import tcp
+from hvdsafe.monitor.watch import socket_counters
 from hvdsafe.rank import waits
 from tests.jobs.harness import wait_until
 
@@ -43,7 +43,8 @@ def start(target, *arguments):
 def assert_leads_to(wait, *expected):
     waiter, deadline = start(wait), time.monotonic() + LIMIT
     wanted = {waiter.native_id, *(getattr(found, "native_id", found) for found in expected)}
-    while set(waits.follow(waits.python_threads(), [waiter.native_id], False).awaited) != wanted:
+    pytests = {number for number, python in waits.python_threads().items() if python.thread is threading.main_thread()}
+    while set(waits.follow(waits.python_threads(), [waiter.native_id], False).ids) - pytests != wanted:
         assert time.monotonic() < deadline, waits.follow(waits.python_threads(), [waiter.native_id], False)
         time.sleep(0.01)
 
@@ -66,14 +67,14 @@ def test_a_thread_that_has_not_begun_is_told_from_one_that_runs(over):
         late.start()
         late.join()
 
-    def trail():
+    def awaited():
         return waits.follow(waits.python_threads(), [waiter.native_id], False)
 
     may_begin, late = threading.Event(), SlowToBegin(target=over, daemon=True)
     waiter = start(start_and_join)
-    wait_until(lambda: trail().is_changing, trail)
+    wait_until(lambda: awaited().is_changing, awaited)
     may_begin.set()
-    wait_until(lambda: late.native_id in trail().awaited and not trail().is_changing, trail)
+    wait_until(lambda: late.native_id in awaited().ids and not awaited().is_changing, awaited)
 
 
 @pytest.mark.parametrize("wait", [lambda future: future.result(), lambda future: concurrent.futures.wait([future])])
@@ -98,10 +99,10 @@ def test_following_never_consumes_the_program_s_iterator():
     assert list(given) == futures
 
 
-def test_a_queue_leads_to_its_producer_and_not_to_others_that_know_it(over):
+def test_a_queue_leads_to_the_threads_that_put_and_not_to_others_that_know_it(over):
     class Trainer:
         def __init__(self):
-            self.batches, self.lines = queue.Queue(), queue.Queue()
+            self.batches = queue.Queue()
 
         def produce(self):
             self.batches.put(over())
@@ -109,23 +110,29 @@ def test_a_queue_leads_to_its_producer_and_not_to_others_that_know_it(over):
         def sample(self):
             over()
 
-    def log(lines):
-        lines.put(over())
-
     trainer = Trainer()
     start(trainer.sample)
-    start(log, trainer.lines)
     assert_leads_to(trainer.batches.get, start(trainer.produce))
 
 
-def test_an_event_leads_to_the_thread_that_was_handed_its_method(over):
-    def work(when_done):
+def test_an_event_leads_to_the_thread_that_sets_one(over):
+    def work():
         over()
-        when_done()
+        done.set()
 
     done = threading.Event()
-    start(done.wait)
-    assert_leads_to(done.wait, start(work, done.set))
+    start(lambda: set(over()))
+    assert_leads_to(done.wait, start(work))
+
+
+def test_a_sleep_in_a_loop_is_told_from_a_single_one():
+    def here():
+        return waits.is_in_loop(sys._getframe(1))
+
+    found = [here()]
+    while len(found) < 2:
+        found.append(here())
+    assert [*found, here()] == [False, True, False]
 
 
 def test_a_pool_s_result_leads_to_its_processes():
@@ -133,7 +140,7 @@ def test_a_pool_s_result_leads_to_its_processes():
         result = pool.apply_async(time.sleep, [LIMIT])
         waiter, deadline = start(result.wait, LIMIT), time.monotonic() + LIMIT
         pids = {child.pid for child in multiprocessing.active_children()}
-        while not pids <= set(waits.follow(waits.python_threads(), [waiter.native_id], False).awaited):
+        while not pids <= set(waits.follow(waits.python_threads(), [waiter.native_id], False).possible):
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
@@ -151,20 +158,35 @@ def test_following_keeps_no_variable_of_the_program_s_alive(over):
     assert sys.getrefcount(tensor) == before
 
 
+def inode_of(connection):
+    return os.fstat(connection.fileno()).st_ino
+
+
 def test_a_socket_s_data_is_counted_and_its_chatter_is_not():
     def moved(size, count):
-        before = tcp.traffic_by_inode()[inode]
+        before = socket_counters.traffic_by_inode()[inode_of(client)]
         for _ in range(count):
             server.sendall(bytes(size))
             client.recv(size, socket.MSG_WAITALL)
-        return tcp.traffic_by_inode()[inode].data_since(before)
+        done = socket_counters.traffic_by_inode()[inode_of(client)].since(before)
+        return done.received, done.messages > 0
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        known = tcp.sockets_of(os.getpid())
-        with socket.create_connection(listener.getsockname()) as client:
-            (inode,) = tcp.sockets_of(os.getpid()) - known
-            with listener.accept()[0] as server:
-                assert (moved(20_000, 3), moved(100, 50)) == ((0, 60_000), (0, 0))
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as client:
+        server = listener.accept()[0]
+        with server:
+            assert [moved(20_000, 3), moved(1000, 9), moved(200, 50), moved(0, 0)] == [
+                (60_000, True),
+                (9000, True),
+                (0, True),
+                (0, False),
+            ]
+            assert socket_counters.peer_of(inode_of(client)) == inode_of(server)
+
+
+def test_the_other_end_of_a_unix_socket_is_found():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert socket_counters.peer_of(inode_of(ours)) == inode_of(theirs)
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="older versions hand over the GIL at most instructions")

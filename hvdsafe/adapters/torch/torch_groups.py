@@ -91,13 +91,15 @@ class GroupReader:
             before = groups
 
     def _read(self) -> Groups:
-        counts, is_queued, wait_limit, awaited = [], False, math.inf, self._awaited_group()
+        counts, is_queued, limits, awaited = [], False, [], self._awaited_group()
         with self.lock, debug.ignoring(AttributeError, KeyError, RuntimeError):
             for name, label, kind, begun, limit in _list_backends():
                 counts.append(Count(label, begun - self.uncounted[name, kind], name == awaited))
                 is_queued |= kind in QUEUING_BACKENDS and begun > 0
-                wait_limit = min(wait_limit, limit)
-        groups = Groups(tuple(counts[:_MOST_GROUPS]), is_queued, wait_limit)
+                limits += [limit] if limit < math.inf else []
+        groups = Groups(
+            tuple(counts[:_MOST_GROUPS]), is_queued, min(limits, default=math.inf), max(limits, default=0.0)
+        )
         if groups != recorder.facts.groups:
             recorder.note_facts(groups=groups)
         return groups

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import psutil
 
 from hvdsafe.model.evidence import Blocker
-from hvdsafe.monitor.watch import system_calls
-from hvdsafe.util import debug
+from hvdsafe.monitor.watch import procfs, system_calls
+from hvdsafe.util import debug, processes
 from hvdsafe.util.text import shorten
 
 _BETWEEN_LOOKS = 0.02  # a call that has not returned by then is no passing one
@@ -64,7 +64,7 @@ def _target(pid: int, subject: system_calls.Subject) -> _Target:
     if subject.path:
         return _Target(f"the file {subject.path}", is_file=True)
     if subject.child is not None:
-        children = [subject.child] if subject.child else [child.pid for child in psutil.Process(pid).children()]
+        children = [subject.child] if subject.child else processes.children_by_parent().get(pid, [])
         return _Target(name_children(children), children=tuple(children))
     targets = [_behind(pid, descriptor) for descriptor in subject.descriptors[:8]]
     words = list(dict.fromkeys(target.words for target in targets if target.words))
@@ -85,14 +85,15 @@ def _behind(pid: int, descriptor: int) -> _Target:
     if opened.startswith("socket:"):
         return _Target(_socket(pid, descriptor))
     if opened.startswith("pipe:"):
-        children = [child.pid for child in psutil.Process(pid).children(recursive=True) if _holds(child.pid, opened)]
+        descendants = processes.family_of(pid, processes.children_by_parent()) - {pid}
+        children = [child for child in sorted(descendants) if _holds(child, opened)]
         return _Target(f"a pipe to {name_children(children)}" if children else "a pipe", children=tuple(children))
     return _Target()  # such as an eventfd, which tells the reader nothing
 
 
 def _holds(pid: int, opened: str) -> bool:
     with debug.ignoring(OSError):
-        return any(_opened(pid, int(number)) == opened for number in os.listdir(f"/proc/{pid}/fd"))
+        return opened in procfs.open_descriptors(pid).values()
     return False
 
 

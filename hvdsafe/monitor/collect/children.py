@@ -12,7 +12,7 @@ import psutil
 from hvdsafe.diagnosis import stacks
 from hvdsafe.model.evidence import Child, Evidence, PythonFrame
 from hvdsafe.monitor.collect import blockers
-from hvdsafe.util import codec, debug, spawn
+from hvdsafe.util import codec, debug, processes, spawn
 
 LIMIT = 6.0
 _MOST_LOOKED_AT = 64
@@ -37,12 +37,10 @@ def look_at(awaited: Collection[int]) -> Evidence:
 
 def _with_descendants(pids: Collection[int]) -> dict[int, str]:
     names: dict[int, str] = {}
-    for pid in sorted(pids)[:_MOST_LOOKED_AT]:
+    for process in sorted(processes.with_descendants(pids), key=lambda process: process.pid):
         with debug.ignoring(psutil.Error):
-            child = psutil.Process(pid)
-            for process in [child, *child.children(recursive=True)]:
-                if len(names) < _MOST_LOOKED_AT and process.status() != psutil.STATUS_ZOMBIE:
-                    names[process.pid] = process.name()
+            if len(names) < _MOST_LOOKED_AT and process.status() != psutil.STATUS_ZOMBIE:
+                names[process.pid] = process.name()
     return names
 
 

@@ -54,7 +54,7 @@ def _traceback(sources: Sources, _: Collect) -> Evidence:
 
 def _blockers(sources: Sources, _: Collect) -> Evidence:
     watcher = sources.watcher
-    awaited = watcher.vitals.findings.awaited.union(watcher.tracker.training_threads)
+    awaited = watcher.stall_watch.current.awaited.union(watcher.tracker.training_threads)
     return NO_EVIDENCE if watcher.state.dead else Evidence(blockers=blockers.find(watcher.state.pid, awaited))
 
 
@@ -62,7 +62,7 @@ def _children(sources: Sources, request: Collect) -> Evidence:
     if sources.watcher.state.dead or not sources.options.native_stacks:
         return NO_EVIDENCE
     at_other_ends = [pid for blocker in _blockers(sources, request).blockers for pid in blocker.children]
-    return children.look_at(sources.watcher.vitals.findings.children.union(at_other_ends))
+    return children.look_at(sources.watcher.stall_watch.current.children.union(at_other_ends))
 
 
 def _step_count(sources: Sources, request: Collect) -> Evidence:

@@ -7,8 +7,8 @@ from typing import Callable
 
 from hvdsafe.diagnosis.known_waits import has_gpu_trouble
 from hvdsafe.model.messages import Ping
+from hvdsafe.model.samples import Examination
 from hvdsafe.model.state import Phase
-from hvdsafe.model.workers import Examination
 from hvdsafe.monitor.collect.collectors import Sources
 from hvdsafe.monitor.watch.watcher import PROBE_SECONDS
 from hvdsafe.util import debug

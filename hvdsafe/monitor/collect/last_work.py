@@ -9,20 +9,25 @@ from typing import Callable
 
 import psutil
 
-from hvdsafe.diagnosis.unfinished import UnfinishedWork, Worker
+from hvdsafe.diagnosis.unfinished import LateWorker, UnfinishedWork
 from hvdsafe.link.control import Control
 from hvdsafe.model import saves
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.messages import AskWaits, PythonWorker, Waits
+from hvdsafe.model.messages import AskWaits, Waits
+from hvdsafe.model.samples import Counters, Kind, PythonState
 from hvdsafe.model.state import Phase
-from hvdsafe.model.workers import Counters, Kind
 from hvdsafe.monitor.descendants import Descendants, name_of
-from hvdsafe.monitor.watch import procfs, tcp
+from hvdsafe.monitor.watch import procfs, socket_counters
+from hvdsafe.monitor.watch.socket_counters import Traffic
 from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import shorten
 
 _PATIENCE = 0.3  # for the search for orphans, and for the rank's answer; the last results stand in
+
+
+def _sockets_of(pid: int) -> set[int]:
+    return procfs.socket_inodes(procfs.open_descriptors(pid).values())
 
 
 class LastWork:
@@ -33,9 +38,9 @@ class LastWork:
         self._work = UnfinishedWork(clock(), limit)
         self._lock = threading.Lock()
         self._counters: dict[int, Counters] | None = None
-        self._traffic: dict[int, tcp.Traffic] | None = None
+        self._traffic: dict[int, Traffic] | None = None
         self._processes: set[psutil.Process] = set()
-        self._python: dict[int, PythonWorker] = {}
+        self._python: dict[int, PythonState] = {}
         self._looked_at = clock()
 
     def look(self) -> Evidence:
@@ -61,7 +66,7 @@ class LastWork:
                 return shorten(file.path, 200)
         return ""
 
-    def _threads(self) -> list[Worker]:
+    def _threads(self) -> list[LateWorker]:
         state, found = self._watcher.state, []
         numbers: set[int] = set()
         with debug.ignoring(OSError):
@@ -76,10 +81,10 @@ class LastWork:
                 kind = Kind.PYTHON if python or number == state.pid else Kind.NATIVE
                 name = f"its thread {python.name if python else task.name}"
                 waits_for_ranks = python is not None and python.waits_for_ranks
-                found.append(Worker(number, kind, name, task.counters, task.waits_for_disk, waits_for_ranks))
+                found.append(LateWorker(number, kind, name, task.counters, task.waits_for_disk, waits_for_ranks))
         return found
 
-    def _children(self) -> list[Worker]:
+    def _children(self) -> list[LateWorker]:
         def search() -> set[psutil.Process]:
             return self._descendants.family().union(*self._descendants.marked())
 
@@ -90,21 +95,21 @@ class LastWork:
             with debug.ignoring(OSError):
                 if name:
                     task = procfs.read_task(f"/proc/{process.pid}", with_children=True)
-                    worker = Worker(process.pid, Kind.CHILD, f"its {name}", task.counters, task.waits_for_disk)
+                    worker = LateWorker(process.pid, Kind.CHILD, f"its {name}", task.counters, task.waits_for_disk)
                     found.append(worker._replace(is_detached=os.getpgid(process.pid) != own_group))
         return found
 
-    def _with_sockets(self, workers: list[Worker]) -> list[Worker]:
+    def _with_sockets(self, workers: list[LateWorker]) -> list[LateWorker]:
         """The kernel counts by the socket, so the rank's bytes go to each of its Python threads that has run."""
-        before, now, state = self._traffic, tcp.traffic_by_inode(), self._watcher.state
-        self._traffic, own = now, set() if state.dead else tcp.sockets_of(state.pid)
+        before, now, state = self._traffic, socket_counters.traffic_by_inode(), self._watcher.state
+        self._traffic, own = now, set() if state.dead else _sockets_of(state.pid)
         is_training = state.pace.synced_at >= self._looked_at  # then its bytes are gradients
 
-        def with_sockets(worker: Worker) -> Worker:
+        def with_sockets(worker: LateWorker) -> LateWorker:
             inodes = own if worker.kind is Kind.PYTHON and worker.done.cpu and not is_training else set()
-            inodes = tcp.sockets_of(worker.id) - own if worker.kind is Kind.CHILD else inodes
-            data = [now[inode].data_since((before or now).get(inode, tcp.Traffic())) for inode in inodes & now.keys()]
-            sent, received = (sum(both[way] for both in data) for way in (0, 1))
+            inodes = _sockets_of(worker.id) - own if worker.kind is Kind.CHILD else inodes
+            data = [now[inode].since((before or now).get(inode, Traffic())) for inode in inodes & now.keys()]
+            sent, received = sum(moved.sent for moved in data), sum(moved.received for moved in data)
             return worker._replace(done=worker.done._replace(sent=sent, received=received))
 
         return list(map(with_sockets, workers))

@@ -30,6 +30,7 @@ from hvdsafe.util import debug
 from hvdsafe.util.text import pack_ranks
 
 _SHORTEST_COPY = 1.0
+_FOR_THE_REPORT = 1.0
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 
 
@@ -141,9 +142,7 @@ class Abort:
         report = self._build(verdict)
         self._is_ours = not self._ends or (yield from self._claim())
         if not self._is_ours:
-            # The launcher ends everything at the first exit, and the other monitor is still writing.
-            # It may be rescuing too, and this side cannot hear when that is over.
-            yield from self._pacer.pause(1.0 + max(state.limit.rescue_seconds for state in self._job.states))
+            yield from self._await_other_leader()
             self._wrap_up_of_other = yield from self._pacer.result_of(self._output.wrap_up_for_report())
             return
         limit = FILE_LIMIT + len(self._job.states) / 2000
@@ -156,6 +155,18 @@ class Abort:
         yield from self._pacer.result_of(printing)
         if printing.done() and not isinstance(printing.exception(), OSError):
             printing.result()  # raises an error of ours
+
+    def _await_other_leader(self) -> Steps[None]:
+        """Waits while the monitor that has claimed the report may be writing it, or having a rank save its work."""
+        until = self._pacer.now() + _FOR_THE_REPORT + max(state.limit.rescue_seconds for state in self._job.states)
+        yield from self._pacer.pause(_FOR_THE_REPORT)  # the launcher ends everything at the first exit
+        while self._pacer.now() < until:
+            yield from self._inquiry.poll()
+            job = self._inquiry.job()
+            may_be_saving = job.having(Role.LOST) or any(state.process.is_saving for state in job.present)
+            if not may_be_saving or (yield from self._pacer.result_of(self._output.report_has_rescue())):
+                return
+            yield from self._pacer.pause(_FOR_THE_REPORT)
 
     def _build(self, verdict: Verdict) -> build.Report:
         about = {

@@ -6,7 +6,7 @@ import collections
 import math
 from typing import Any
 
-from hvdsafe.diagnosis import busy, deadlines, warnings
+from hvdsafe.diagnosis import deadlines, time_limits, warnings
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.diagnosis.slow_spells import SlowSpells
@@ -15,12 +15,19 @@ from hvdsafe.link import topology
 from hvdsafe.metrics import figures
 from hvdsafe.model.causes import Traits
 from hvdsafe.model.stages import Pacer, Stage, Steps
+from hvdsafe.model.verdict import Spared
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
 from hvdsafe.monitor.lead.output import Output
 from hvdsafe.report import build
 from hvdsafe.util import codec, debug
+
+
+def _why_spared(job: Job) -> str:
+    """Returns the reason if the job lives on past its limit, and otherwise nothing."""
+    decision = diagnose(job)
+    return decision.reason if isinstance(decision, Spared) and decision.working else ""
 
 
 class Adviser:
@@ -44,7 +51,7 @@ class Adviser:
             self._pacer.enter(Stage.ADVISING)
             yield from self._inquiry.poll()
             job = self._inquiry.job()
-            if self._stall_is_due(job) and diagnose(job) is None:
+            if self._stall_is_due(job) and isinstance(diagnose(job), Spared):
                 self._warned_at_quiet, self._owes_suspect = deadlines.quiet_for(job), not warnings.knows_suspect(job)
                 yield from self._tell_of_stall(warnings.stall_warning(job), job, warnings.suspects(job))
         yield from self._tell_of_slowness(job)
@@ -55,13 +62,13 @@ class Adviser:
 
     def _tell_of_sparing(self, job: Job) -> Steps[None]:
         """Once in each stall."""
-        if busy.stalled_for(job) < deadlines.quiet_limit(job)[0]:
+        if time_limits.stalled_for(job) < deadlines.quiet_limit(job)[0]:
             self._has_told_of_sparing = False
-        elif not self._has_told_of_sparing and busy.sparing(job):
+        elif not self._has_told_of_sparing and _why_spared(job):
             self._pacer.enter(Stage.ADVISING)
             yield from self._inquiry.poll()
             job = self._inquiry.job()
-            reason = busy.sparing(job)
+            reason = _why_spared(job)
             if reason:
                 self._has_told_of_sparing = True
                 yield from self._tell_of_stall(reason, job, warnings.awaited(job))
@@ -123,7 +130,7 @@ class Adviser:
         job = self._inquiry.job()
         awaited = warnings.awaited(job)
         ranks = [build.rank_entry(job, state) for state in job.states]
-        answer = {**self._assignment().about, "awaited": awaited, "spared": busy.sparing(job), "ranks": ranks}
+        answer = {**self._assignment().about, "awaited": awaited, "spared": _why_spared(job), "ranks": ranks}
         if self._spells.current is not None:
             answer["slow"] = {"ranks": self._slow_ranks, "text": self._spells.current.headline}
         if kind is Kind.DUMP:

@@ -13,16 +13,16 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from hvdsafe.diagnosis import busy, certain, deadlines, end_order
+from hvdsafe.diagnosis import certain, deadlines, end_order
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.interface import Link
 from hvdsafe.model.causes import TRAITS, Cause
-from hvdsafe.model.messages import End, Examine, Release
+from hvdsafe.model.messages import End, Examine, Measure, Release
 from hvdsafe.model.stages import Pacer, Stage, Steps, Wait
 from hvdsafe.model.state import NEVER, Phase, Process
-from hvdsafe.model.verdict import Verdict
+from hvdsafe.model.verdict import Spared, Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead import finishing
 from hvdsafe.monitor.lead.abort import Abort
@@ -57,6 +57,7 @@ class Leader:
         self._deadline = math.inf
         self._earlier_report: float | None = None
         self._reported: tuple[Cause, tuple[int, ...]] | None = None
+        self._unconfirmed_since: float | None = None
         self._steps = self._run()
         self._wait = Wait(NEVER)
 
@@ -111,16 +112,18 @@ class Leader:
 
     def _take_turn(self, job: Job, leads: bool) -> Steps[None]:
         verdict = diagnose(job)
-        is_certain = verdict is not None and verdict.final and verdict.cause not in (Cause.INTERRUPTED, Cause.UNKNOWN)
+        is_certain = (
+            isinstance(verdict, Verdict) and verdict.final and verdict.cause not in (Cause.INTERRUPTED, Cause.UNKNOWN)
+        )
         if not leads and not is_certain:
             return
         if debug.is_on():
             debug.log(f"judged {len(job.present)} live ranks, quiet for {deadlines.quiet_for(job):.1f}s: {verdict}")
         if (yield from self._was_reported_by_another()):
             yield from self._follow_report()
-        elif verdict is None:
-            self._reported = None
-            self._note_deadline(job)
+        elif isinstance(verdict, Spared):
+            self._reported = self._unconfirmed_since = None
+            self._note_deadline(job, verdict)
             yield from self._advise(self._adviser.answer_requests())
             yield from self._advise(self._adviser.warn(job))
         elif self._reported == (verdict.cause, verdict.culprits):
@@ -128,19 +131,16 @@ class Leader:
         else:
             yield from self._confirm(verdict)
 
-    def _note_deadline(self, job: Job) -> None:
+    def _note_deadline(self, job: Job, spared: Spared) -> None:
         if not job.present:
             # Before the monitors have met, none can tell the kill of its own rank from that of the whole job.
             is_verdict_to_come = self._assignment().is_linked and certain.has_fresh_kill(job)
             if not is_verdict_to_come:
                 self._inquiry.tell(Release())
             return
-        left = deadlines.quiet_limit(job)[0] - deadlines.quiet_for(job)
-        if left > 0:
-            self._deadline = job.now + left
-        due = busy.due_examination(job)
-        if due is not None:  # it takes seconds, in which a crash must still be seen, so nothing waits for it
-            self._inquiry.tell(Examine(pack_ranks(due.ranks), due.seconds_late))
+        self._deadline = spared.deadline
+        if spared.to_examine:  # it takes seconds, in which a crash must still be seen, so nothing waits for it
+            self._inquiry.tell(Examine(pack_ranks(spared.to_examine), spared.seconds_late))
 
     @staticmethod
     def _advise(steps: Steps[None]) -> Steps[None]:
@@ -158,7 +158,7 @@ class Leader:
         job = self._with_snapshots(self._inquiry.job(), others)
         verdict = diagnose(job)
         debug.log(f"on fresh states, with {'all' if all_answered else 'not all'} answers: {verdict}")
-        if verdict is None or not (all_answered or verdict.final):
+        if isinstance(verdict, Spared) or not (all_answered or verdict.final or self._has_asked_long_enough(job)):
             return
         if verdict.final and verdict.cause is Cause.STUCK:
             verdict, job = yield from self._second_look(verdict, job)
@@ -175,13 +175,20 @@ class Leader:
         if not (yield from abort.run()):
             self._reported = None
 
+    def _has_asked_long_enough(self, job: Job) -> bool:
+        """A monitor that sends its states and never answers delays a verdict only as long as a silent one would."""
+        if self._unconfirmed_since is None:
+            self._unconfirmed_since = job.now
+        return job.now - self._unconfirmed_since > job.limits.silence
+
     def _second_look(self, verdict: Verdict, job: Job) -> Steps[tuple[Verdict, Job]]:
         """A short deadline can pass before the late rank's monitor has measured whether that rank works."""
+        self._inquiry.tell(Measure())
         yield from self._pacer.pause(_MEASURING)
         yield from self._inquiry.poll()
         later = self._inquiry.job()
         better = diagnose(later)
-        return (better, later) if better is not None and better.cause is Cause.LATE else (verdict, job)
+        return (better, later) if isinstance(better, Verdict) and better.cause is Cause.LATE else (verdict, job)
 
     def _until_all_have_connected(self) -> Wait:
         """A rank can fail within milliseconds of init, while the other monitors are still making their connections."""

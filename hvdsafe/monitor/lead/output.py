@@ -67,6 +67,9 @@ class Output:
 
         return self._start(read)
 
+    def report_has_rescue(self) -> Future[bool]:
+        return self._start(lambda: "rescue" in store.read_report(self._assignment().folder.path / store.REPORT))
+
     def claim(self) -> Future[bool]:
         return self._start(lambda: self._assignment().folder.claim(self._began_on - 60))
 

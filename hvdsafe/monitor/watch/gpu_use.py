@@ -6,8 +6,9 @@ import collections
 import itertools
 import json
 import math
-import subprocess
+import socket
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Callable, NamedTuple
@@ -16,17 +17,20 @@ import psutil
 
 from hvdsafe.diagnosis import starvation
 from hvdsafe.diagnosis.gpus import most_troubled
+from hvdsafe.gpu import nvml_client
 from hvdsafe.link.control import Control
 from hvdsafe.model import messages
 from hvdsafe.model.evidence import Context, GpuSample
 from hvdsafe.model.messages import AskDevices, AskGpu, Devices, GpuSampled
+from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import Device, Pace
 from hvdsafe.monitor.assignment import CurrentAssignment
-from hvdsafe.util import debug, spawn, threads
+from hvdsafe.monitor.watch import procfs
+from hvdsafe.util import debug, threads
 
 _WINDOW = 12  # samples; together they span warn_after
 _LONGEST_PAUSE = 5.0
-_RAREST = 6  # a rank is asked for its GPUs after this many pauses at most
+_CONNECTIONS = 3  # the NVML process may be just starting or ending
 _PATIENCE = 0.5
 
 
@@ -56,7 +60,8 @@ class GpuUse:
         self.device = Device()
         self._pid, self._control, self._assignment = pid, control, assignment
         self._training, self._clock = training, clock
-        self._child: subprocess.Popen[bytes] | None = None
+        self._launch = assignment().folder_name  # the monitors have not met yet, so it is named after the launch
+        self._is_connected = False
         self._question: Future[Devices | None] | None = None
         self._devices: tuple[str, ...] = ()
         self._troubled = ""
@@ -68,22 +73,22 @@ class GpuUse:
 
     def run(self) -> None:
         self._await_devices()
-        errors = None if debug.is_on() else subprocess.DEVNULL
-        arguments = (self._assignment().options.debug, str(self._pid))
-        with debug.ignoring(OSError, ValueError):  # no NVML, or no room for another process
-            self._child = spawn.start(
-                "hvdsafe.gpu.nvml", *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
-            )
-            self._follow(self._child)
+        for _ in range(_CONNECTIONS):
+            with debug.ignoring(OSError, ValueError):  # no NVML, or no room for another process
+                self._follow(nvml_client.connect(self._launch, self._assignment().options.debug))
+            time.sleep(_PATIENCE / 5)
         self._is_over = True
         self._sampled.set()
 
     def _await_devices(self) -> None:
-        pauses = 0
+        pauses = 1
         while True:
-            pauses = min(pauses + 1, _RAREST)
             self._pause(pauses)
-            self._list_devices(patience=60)
+            with debug.ignoring(OSError):
+                if Signature.GPU_LIBRARY.is_in(procfs.loaded_libraries(self._pid)):
+                    pauses *= 2  # the question runs code in the rank, so it becomes ever rarer
+                    self._list_devices(patience=60)
+            pauses = max(pauses, min(pauses + 1, _WINDOW))
             if self._devices:
                 return
             self._sampled.set()
@@ -102,20 +107,20 @@ class GpuUse:
         self._troubled = troubled.pci if troubled else ""
 
     def _pause(self, times: int = 1) -> None:
-        self._wanted.wait(times * max(0.1, min(self._assignment().options.warn_after / _WINDOW, _LONGEST_PAUSE)))
+        pause = max(0.1, min(self._assignment().options.warn_after / _WINDOW, _LONGEST_PAUSE))
+        self._wanted.wait(min(times * pause, threading.TIMEOUT_MAX))
         self._wanted.clear()
 
-    def _follow(self, child: subprocess.Popen[bytes]) -> None:
-        assert child.stdin and child.stdout
-        warm_samples = 0
+    def _follow(self, connection: socket.socket) -> None:
+        self._is_connected = True
+        answers, warm_samples, next_listing = connection.makefile("rb"), 0, 1
         for samples in itertools.count(1):
             training = self._training()
             warm_samples += training.is_warm
             # Once, when all ranks are under way: looking at the other GPUs makes NVML initialise them.
-            question = AskGpu(self._devices, self._troubled, counts_idle_gpus=warm_samples == 3)
-            child.stdin.write(json.dumps(messages.pack(question)).encode() + b"\n")
-            child.stdin.flush()
-            answer = messages.unpack(json.loads(child.stdout.readline()))
+            question = AskGpu(self._pid, self._devices, self._troubled, counts_idle_gpus=warm_samples == 3)
+            connection.sendall(json.dumps(messages.pack(question)).encode() + b"\n")
+            answer = messages.unpack(json.loads(answers.readline()))
             assert isinstance(answer, GpuSampled)
             self._latest = sample = answer.sample
             self._sampled.set()
@@ -127,7 +132,8 @@ class GpuUse:
                 )
                 with debug.ignoring(psutil.Error):
                     self._look_for_starvation(sample, training)
-            if samples % _RAREST == 0 or self._question:  # a program may touch one GPU first, and train on another
+            if samples >= next_listing or self._question:  # a program may touch one GPU first, and train on another
+                next_listing = 2 * samples
                 self._list_devices(patience=0.05)
             self._pause()
 
@@ -155,13 +161,9 @@ class GpuUse:
     def fresh_sample(self, patience: float) -> tuple[GpuSample | None, bool]:
         """The freshest to be had in time, and whether NVML has failed to answer."""
         is_patient = patience >= _PATIENCE
-        if self._is_over or not (self._child or is_patient):
+        if self._is_over or not (self._is_connected or is_patient):
             return self._latest, False
         self._sampled.clear()
         self.wake()
         has_answered = self._sampled.wait(patience)
-        return self._latest, is_patient and self._child is not None and not has_answered
-
-    def close(self) -> None:
-        if self._child is not None:
-            self._child.kill()
+        return self._latest, is_patient and self._is_connected and not has_answered

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from hvdsafe.model.workers import Counters, Sleep
+from hvdsafe.model.samples import Counters, Sleep
 from hvdsafe.util import debug
 
 TICK = 1 / os.sysconf("SC_CLK_TCK")
@@ -26,7 +27,6 @@ _SLEEPS = (
 
 class Task(NamedTuple):
     name: str
-    parent: int
     started: float  # seconds after boot, rounded down to a TICK
     is_runnable: bool
     sleep: Sleep
@@ -35,6 +35,7 @@ class Task(NamedTuple):
     lacks_io: bool
     children: tuple[int, ...]
     waits_for_disk: bool = False
+    lacks_sleep: bool = False  # it sleeps, and the kernel does not say on what
 
 
 class ThreadTime(NamedTuple):
@@ -62,7 +63,7 @@ def schedule_of(folder: str) -> bytes:
 
 
 def thread_times(pid: int) -> dict[int, ThreadTime]:
-    """Empty if the kernel does not count them."""
+    """Returns the times of each thread, or nothing if the kernel does not count them."""
     times = {}
     with debug.ignoring(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -77,7 +78,7 @@ def read_task(folder: str, with_children: bool) -> Task:
     schedule, io = schedule_of(folder), read_io(folder)
     head, _, tail = _read(f"{folder}/stat").rpartition(b")")
     state, *words = tail.split()
-    parent, _, _, _, _, flags, faults, child_faults, major_faults, _, user, system, *rest = map(int, words[:19])
+    _, _, _, _, _, flags, faults, child_faults, major_faults, _, user, system, *rest = map(int, words[:19])
     child_user, child_system, started = rest[0], rest[1], rest[-1]
     if with_children:
         faults, user, system = faults + child_faults, user + child_user, system + child_system
@@ -87,10 +88,11 @@ def read_task(folder: str, with_children: bool) -> Task:
         cpu = cpu if with_children else ran  # for a process, this file shows only the main thread
     wakeups = _WAKEUPS.search(_read(f"{folder}/status"))
     counters = Counters(cpu, cpu + waited, user, system, int(wakeups[1]) if wakeups else 0, faults + major_faults, *io)
+    # Some file systems, such as those on FUSE, count no bytes for the pages of a memory map.
+    counters = counters._replace(storage_read=counters.storage_read + major_faults * _PAGE)
     place = _read_if_there(f"{folder}/wchan")
     return Task(
         name=head.partition(b"(")[2].decode(errors="replace"),
-        parent=parent,
         started=started * TICK,
         is_runnable=state == b"R",
         sleep=next((sleep for pattern, sleep in _SLEEPS if pattern.search(place)), Sleep.UNKNOWN),
@@ -99,17 +101,43 @@ def read_task(folder: str, with_children: bool) -> Task:
         children=tuple(map(int, _read_if_there(f"{folder}/children").split())) if not with_children else (),
         lacks_io=not io and not flags & _PF_EXITING,
         waits_for_disk=state == b"D",
+        lacks_sleep=state == b"S" and place in (b"", b"0"),
     )
 
 
 def read_io(folder: str) -> list[int]:
-    """In the order of `Counters`. Empty if the kernel does not count, or does not let us see."""
+    """Returns the counts in the order of `Counters`, or nothing if the kernel does not keep or show them."""
     words = _read_if_there(f"{folder}/io").split()
     counts = dict(zip(words[::2], words[1::2]))
     return [int(counts[name]) for name in _IO_FIELDS] if all(name in counts for name in _IO_FIELDS) else []
 
 
+def open_descriptors(pid: int) -> dict[int, str]:
+    """Returns what each leads to. Raises OSError."""
+    targets = {}
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with debug.ignoring(FileNotFoundError):
+            targets[int(number)] = os.readlink(f"/proc/{pid}/fd/{number}")
+    return targets
+
+
+def socket_inodes(targets: Iterable[str]) -> set[int]:
+    return {int(target[len("socket:[") : -1]) for target in targets if target.startswith("socket:[")}
+
+
+def write_offset(pid: int, descriptor: int) -> int:
+    """Returns 0 for one that is not open for writing. Raises OSError."""
+    found = re.search(rb"pos:\s*(\d+)\s+flags:\s*(\d+)", _read(f"/proc/{pid}/fdinfo/{descriptor}"))
+    return int(found[1]) if found and int(found[2], 8) & os.O_ACCMODE != os.O_RDONLY else 0
+
+
+def loaded_libraries(pid: int) -> str:
+    """Returns the names of the files that it has mapped, one on each line. Raises OSError."""
+    with open(f"/proc/{pid}/maps", errors="replace") as maps:
+        return "".join({line.rpartition("/")[2] for line in maps})
+
+
 def private_memory(pid: int) -> int:
-    """Resident, and not that of files."""
+    """Returns the resident bytes that belong to no file."""
     _, resident, shared, *_ = map(int, _read(f"/proc/{pid}/statm").split())
     return (resident - shared) * _PAGE

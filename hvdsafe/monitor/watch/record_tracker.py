@@ -7,9 +7,11 @@ import math
 from collections.abc import Collection, Sequence
 
 from hvdsafe.diagnosis import learning
+from hvdsafe.diagnosis.liveness import LivenessTracker
+from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.model.evidence import Event
 from hvdsafe.model.signatures import Term
-from hvdsafe.model.state import Doing, Groups, Life, Limit, Pace, Phase, Work
+from hvdsafe.model.state import ENTERING_CALLS, Doing, Groups, Limit, Liveness, Pace, Phase, Waiting, Work
 from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import IDLE, Activity, Section
@@ -36,12 +38,14 @@ class RecordTracker:
     def __init__(self, now: float) -> None:
         self.phase = Phase.LOADING
         self.work = Work(since=now)
-        self.pace = Pace(starting=True, alive_at=now, phase_at=now)
+        self.pace = Pace(starting=True, phase_at=now)
+        self.work_seen = LivenessTracker(now)
         self.limit = Limit()
         self.groups = Groups()
         self.activity = IDLE  # of the training thread
         self.training_threads: tuple[int, ...] = ()  # the one that called init, and those that take part in collectives
         self.stepped_at = 0.0  # when one of them last finished anything, on the kernel's monotonic clock
+        self.training_count = 0  # of its reductions and marked steps
         self.is_warm = False  # a training step has finished, so nothing is compiled for the first time any more
         self.seconds_since_any_call = 0.0  # finished, on any thread
         self.next_deadline = math.inf  # of the hard ones that have not passed
@@ -59,13 +63,10 @@ class RecordTracker:
         self._events: collections.deque[tuple[float, str]] = collections.deque(maxlen=_EVENTS)
         self._step_times: collections.deque[tuple[float, int]] = collections.deque(maxlen=32)
 
-    def note_life(self, at: float, life: Life, evidence: str = "") -> None:
-        if at > self.pace.alive_at:
-            self.pace = self.pace._replace(alive_at=at, life=life, evidence=evidence)
-
-    def note_advance(self, at: float) -> None:
-        if at > self.pace.advanced_at:
-            self.pace = self.pace._replace(advanced_at=at)
+    def liveness(self, now: float, options: Options, spins: bool) -> Liveness:
+        stalled_since = max(self.pace.progress_at, self.pace.phase_at, self.limit.excused_at)
+        hold = min(options.shortest_limit, options.busy_timeout, self.limit.allowance) / 2
+        return self.work_seen.liveness(now, stalled_since, self.limit.excused_at >= now, spins, hold)
 
     def pause(self, now: float) -> None:
         """The rank has been stopped since the last reading, and that time does not count."""
@@ -73,10 +74,9 @@ class RecordTracker:
         self.pace = pace._replace(
             progress_at=pace.progress_at + seconds,
             synced_at=pace.synced_at + seconds,
-            alive_at=pace.alive_at + seconds,
-            advanced_at=pace.advanced_at + seconds,
             phase_at=pace.phase_at + seconds,
         )
+        self.work_seen.shift(seconds)
         self.work = self.work._replace(since=self.work.since + seconds)
         self.limit = self.limit._replace(excused_at=self.limit.excused_at + seconds)
         self._slot_since = [since + seconds for since in self._slot_since]
@@ -91,7 +91,7 @@ class RecordTracker:
         if reading.facts.phase is not self.phase:
             self.phase, self._slot_since[0], self._slot_lag[0] = reading.facts.phase, now, 0.0
             self.pace = self.pace._replace(phase_at=now)
-            self.note_life(now, Life.NEW_PHASE)
+            self.work_seen.note_work(now, Finding(Waiting.BLOCKED))
         if before is None or reading.slots != before.slots or reading.steps != before.steps:
             self._note_movement(now, before or reading, reading)
             self._note_counts(reading, size)
@@ -109,6 +109,13 @@ class RecordTracker:
             rescue_seconds=reading.facts.rescue_seconds, is_init_optional=reading.facts.is_init_optional
         )
 
+    def allow_for_server(self) -> None:
+        """Gives a rank that waits for an unseen server as long as its program gives its own collectives."""
+        seconds = self.groups.longest_wait_limit
+        if seconds > self.limit.allowance:
+            reason = f"it waits for a server, and the process group's timeout is {duration(seconds)}"
+            self.limit = self.limit._replace(allowance=seconds, allowance_reason=reason)
+
     def events(self, now: float) -> tuple[Event, ...]:
         return tuple(Event(round(now - at, 3), name) for at, name in self._events.copy())
 
@@ -117,7 +124,7 @@ class RecordTracker:
         return max(self._read_at - (reading.read_at - stamp) / 1e9, self._previous_read_at)
 
     def _active_at(self) -> float:
-        return max(self.pace.progress_at, self.pace.alive_at, self.limit.excused_at)
+        return max(self.pace.progress_at, self.work_seen.alive_at, self.limit.excused_at)
 
     def _note_movement(self, now: float, before: Reading, reading: Reading) -> None:
         since_before = self._slot_since[0]
@@ -145,10 +152,9 @@ class RecordTracker:
         elif grew(layout.FAILED_COLLECTIVES):
             self._failures_in_a_row += grew(layout.FAILED_COLLECTIVES)
         elif self._failures_in_a_row < _RETRIES and grew(layout.BATCHES, counted):
-            self.note_life(now, Life.BATCHES)
-            self.note_advance(now)
+            self.work_seen.note_work(now, Finding(Waiting.ADVANCING, "it is taking batches"))
         elif self._failures_in_a_row < _RETRIES and self._slot_since[0] != since_before:
-            self.note_life(now, Life.CALLS)
+            self.work_seen.note_work(now, Finding(Waiting.OPAQUE, ENTERING_CALLS))
 
     def _note_training_threads(self, reading: Reading) -> None:
         first, *others = (slot.words for slot in reading.slots)
@@ -160,6 +166,7 @@ class RecordTracker:
         reductions = _total(layout.REDUCTIONS, reading.slots)
         collectives = reductions + _total(layout.COLLECTIVES, reading.slots)
         calls = collectives + _total(layout.LOCAL_CALLS, reading.slots)
+        self.training_count = reductions + reading.steps
         # A first step() comes before the first step as often as after it.
         self.is_warm = bool(reductions) or reading.steps > 1 or (size == 1 and calls >= _CALLS_OF_A_WARM_LONE_RANK)
         is_alone_and_going = size == 1 and self.phase >= Phase.RUNNING and calls > 1
@@ -188,7 +195,7 @@ class RecordTracker:
         has_closed = any(section.id not in self._section_since for section in self._awaited_sections)
         self._awaited_sections = awaited
         if (has_opened or has_closed) and self._failures_in_a_row < _RETRIES:
-            self.note_life(now, Life.SECTIONS)
+            self.work_seen.note_work(now, Finding(Waiting.OPAQUE, "it is going through sections"))
 
     def _work(self, reading: Reading, sections: Sequence[Section]) -> Work:
         self.activity = activity = reading.slots[0].activity

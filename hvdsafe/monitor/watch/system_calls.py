@@ -12,6 +12,9 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from hvdsafe.model.samples import Sleep
+from hvdsafe.monitor.watch import procfs
+
 _MOST_DESCRIPTORS = 64
 _LONGEST_PATH = 1024
 _POLL_ENTRY = struct.Struct("ihh")
@@ -30,6 +33,8 @@ class _About(enum.Enum):
     EPOLL = enum.auto()
     PID = enum.auto()
     KIND_AND_PID = enum.auto()
+    LOCK = enum.auto()
+    TIME = enum.auto()
 
 
 # Each call's number on x86-64 and on ARM64, which lacks the oldest calls.
@@ -54,6 +59,8 @@ _NUMBERS: dict[_About, dict[str, tuple[int, int | None]]] = {
     _About.EPOLL: {"epoll_wait": (232, None), "epoll_pwait": (281, 22)},
     _About.PID: {"wait4": (61, 260)},
     _About.KIND_AND_PID: {"waitid": (247, 95)},
+    _About.LOCK: {"futex": (202, 98)},
+    _About.TIME: {"nanosleep": (35, 101), "clock_nanosleep": (230, 115)},
 }  # fmt: skip
 _COLUMN = {"x86_64": 0, "aarch64": 1}.get(os.uname().machine)
 _CALLS = {both[_COLUMN]: about for about, calls in _NUMBERS.items() for both in calls.values() if _COLUMN is not None}
@@ -70,11 +77,30 @@ def current(pid: int, thread: int) -> str:
     return Path(f"/proc/{pid}/task/{thread}/syscall").read_text()
 
 
+def _about(call: str) -> _About | None:
+    number = call.partition(" ")[0]
+    return _CALLS.get(int(number)) if number.isdigit() else None
+
+
+def sleep_of(pid: int, thread: int) -> tuple[Sleep, list[int]]:
+    """Returns what the thread sleeps on, and the inodes of the sockets among that. Raises OSError."""
+    call = current(pid, thread)
+    about, subject = _about(call), subject_of(pid, call)
+    targets = [os.readlink(f"/proc/{pid}/fd/{descriptor}") for descriptor in subject.descriptors]
+    sockets = sorted(procfs.socket_inodes(targets))
+    if about is _About.DESCRIPTOR:
+        return Sleep.SOCKET if sockets else Sleep.CHILD if targets[0].startswith("pipe:") else Sleep.UNKNOWN, sockets
+    if about in (_About.POLL_LIST, _About.SELECT_SETS, _About.EPOLL):
+        return Sleep.POLL if targets else Sleep.TIMER, sockets  # up to Python 3.10, time.sleep is an empty select
+    if subject.child is not None:
+        return Sleep.CHILD, []
+    return Sleep.LOCK if about is _About.LOCK else Sleep.TIMER if about is _About.TIME else Sleep.UNKNOWN, []
+
+
 def subject_of(pid: int, call: str) -> Subject:
     """Raises OSError."""
-    number, *words = call.split()
-    about = _CALLS.get(int(number)) if number.isdigit() else None
-    if about is None:
+    about, words = _about(call), call.split()[1:]
+    if about in (None, _About.LOCK, _About.TIME):
         return Subject()
     first, second, third = (int(word, 16) for word in words[:3])
     if about is _About.DESCRIPTOR:

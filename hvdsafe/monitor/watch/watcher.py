@@ -1,4 +1,4 @@
-"""Puts a rank's state together from its sources: the flight record, the kernel, stderr, its vitals and its GPU.
+"""Puts a rank's state together from its sources: the flight record, the kernel, stderr, its threads and its GPU.
 
 Each source that may block has a thread of its own and keeps its latest finding. `look` only reads those.
 """
@@ -12,6 +12,7 @@ import socket
 from concurrent.futures import Future
 from typing import Callable
 
+from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.launchers import launcher
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Context, ContextState
@@ -23,11 +24,11 @@ from hvdsafe.model.state import (
     Failure,
     Held,
     Inspector,
-    Life,
     Phase,
     Process,
     RankState,
     Trouble,
+    Waiting,
 )
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch import procfs
@@ -35,11 +36,11 @@ from hvdsafe.monitor.watch.gpu_use import GpuUse, Training
 from hvdsafe.monitor.watch.log_scanner import LogScanner
 from hvdsafe.monitor.watch.process import RankProcess, count_oom_kills
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
-from hvdsafe.monitor.watch.scenes import Senses, Stall
+from hvdsafe.monitor.watch.sampler import Sources, Stall
 from hvdsafe.monitor.watch.signals import HandledSignals
+from hvdsafe.monitor.watch.stall_watch import StallWatch
 from hvdsafe.monitor.watch.stderr_reader import StderrReader
 from hvdsafe.monitor.watch.step_times import StepTimes
-from hvdsafe.monitor.watch.vitals import Vitals
 from hvdsafe.record import layout
 from hvdsafe.record.reader import Reader
 from hvdsafe.util import debug, threads
@@ -68,8 +69,8 @@ class Watcher:
         self.log_scanner = LogScanner()
         self.stderr = StderrReader(descriptors, assignment().options.read_stderr, self._hear)
         self.gpu = GpuUse(process.pid, control, assignment, self._training, clock)
-        senses = Senses(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
-        self.vitals = Vitals(senses, clock)
+        sources = Sources(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
+        self.stall_watch = StallWatch(sources, clock)
         self.facts = Facts()
         self.state = RankState(assignment().rank, socket.gethostname(), process.pid, clock(), Phase.LOADING)
         self._gpu_fault, self._gpu_fault_checked_at = "", NEVER
@@ -84,7 +85,7 @@ class Watcher:
 
     def duties(self) -> dict[str, Callable[[], None]]:
         return {
-            "vitals": self.vitals.run,
+            "stalls": self.stall_watch.run,
             "gpu": self.gpu.run,
             "stderr": lambda: self.stderr.follow(lambda: self._assignment().tick),
             "relay": self.stderr.keep_relay_running,
@@ -105,12 +106,12 @@ class Watcher:
         if self._is_suspended:
             tracker.pause(now)
         elif was_suspended:  # a job is resumed rank by rank, and the first to wake must give the others time
-            tracker.note_life(now, Life.RESUMING)
-        findings = self.vitals.findings
-        if not tracker.pace.retrying:
-            tracker.note_life(findings.alive_at, findings.life, findings.evidence)
-            tracker.note_advance(findings.advanced_at)
-        tracker.update(now, reading, assignment.options, assignment.size, findings.awaited)
+            tracker.work_seen.note_work(now, Finding(Waiting.BLOCKED))
+        stall = self.stall_watch.current
+        self.stall_watch.pass_findings_to(tracker.work_seen, counts_work=not tracker.pace.retrying)
+        tracker.update(now, reading, assignment.options, assignment.size, stall.awaited)
+        if stall.awaits_remote and not assignment.settings.is_timeout_given:
+            tracker.allow_for_server()
         slow_after, services = assignment.options.slow_after, self.facts.service_threads
         self._step_times.update(now, reading.step_times, slow_after, self.gpu.device, services)
         process = self._of_living_process(now, held)
@@ -125,20 +126,20 @@ class Watcher:
             trouble=self._trouble(now),
             inspector=self._inspector(now),
             device=self.gpu.device,
-            vitality=findings.vitality,
+            liveness=tracker.liveness(now, assignment.options, stall.spins),
             groups=tracker.groups,
         )
-        self.vitals.note_stall(self._stall(now))
+        self.stall_watch.note_stall(self._stall(now))
         self._check_gpu_fault(now)
         return self.state
 
     def _waits_for_launcher(self) -> bool:
-        """Grid Engine suspends a job by stopping mpirun alone, and the ranks then block on their output."""
+        # Grid Engine suspends a job by stopping mpirun alone, and the ranks then block on their output.
         return self._launcher is not None and self._launcher.look().held is Held.STOPPED
 
     def _of_living_process(self, now: float, held: Held) -> Process:
         before = self.state.process
-        process = before._replace(held=held, status=self.facts.status)
+        process = before._replace(held=held, status=self._status_given(), is_saving=self.facts.is_saving)
         if held is Held.STOPPED and before.held is not Held.STOPPED:
             process = process._replace(stopped_at=now)
         if self.facts.has_left and before.left_at == NEVER:
@@ -150,6 +151,10 @@ class Watcher:
         if now - self._oom_kills[0] > _OOM_WINDOW and held is Held.NO and not self._process.look().is_exiting:
             self._oom_kills = (now, count_oom_kills())
         return process
+
+    def _status_given(self) -> int | None:
+        """Returns what the rank gave to sys.exit, unless it has caught that and trained on."""
+        return self.facts.status if self.tracker.training_count <= self.facts.training_before_exit else None
 
     def _of_dead_process(self, now: float, process: Process) -> Process:
         status = self._process.status()
@@ -192,6 +197,7 @@ class Watcher:
             return None
         return Stall(
             since,
+            since + min(assignment.options.shortest_limit, state.limit.allowance) / 4,
             tracker.stepped_at,
             longest_pause,
             tracker.training_threads,
