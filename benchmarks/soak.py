@@ -26,8 +26,8 @@ TIMEOUT, BUSY_TIMEOUT = 2, 6
 LATENESS = 30
 AT_ONCE = {False: 4, True: 7}  # jobs mostly sleep
 OUTCOMES = ("right", "false kill", "missed hang", "wrong culprit", "wrong cause", "wrong status", "process left")
-# A rank that is process 1 cannot stop or kill itself, and its monitor does not outlive it.
-NOT_FOR_PROCESS_1 = ("frozen", "killed", "crash")
+# A rank that is process 1 cannot stop or kill itself, its monitor does not outlive it, and it sees no server.
+NOT_FOR_PROCESS_1 = ("frozen", "killed", "crash", "await_a_working_server")
 IS_FOR_TORCH = installed_backend() == "torch"
 
 

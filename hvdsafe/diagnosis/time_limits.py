@@ -31,6 +31,8 @@ LIMITS = {
 
 
 def decide(job: Job) -> Verdict | Spared:
+    if not job.present:
+        return Spared("no living rank is within reach")
     quiet, (limit, limit_in_words) = quiet_for(job), quiet_limit(job)
     busy = _busy_for(job)
     overdue = [seconds for seconds in (quiet - limit, busy - job.limits.busy_timeout) if seconds >= 0]

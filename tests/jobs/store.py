@@ -1,4 +1,6 @@
-"""A slow store on loopback, outside the job. A connection's first byte asks it to take, to give, or to say nothing."""
+"""A slow store on loopback, outside the job. A connection's first byte asks it to take, to give, to answer short
+messages, or to say nothing.
+"""
 
 import contextlib
 import socketserver
@@ -12,6 +14,9 @@ class _Transfer(socketserver.BaseRequestHandler):
     def handle(self):
         with contextlib.suppress(OSError):
             request = self.request.recv(1)
+            while request == b"M" and self.request.recv(1):
+                time.sleep(_PAUSE / 2)
+                self.request.send(b".")
             while self.request.send(bytes(_BLOCK)) if request == b"G" else self.request.recv(_BLOCK):
                 time.sleep(_PAUSE)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.jobs.store import slow_store
 from tests.standins import build
@@ -18,10 +19,12 @@ def can_make_containers():
 
 @contextlib.contextmanager
 def environment(folder):
-    """Gives the variables by which the victims find the stand-ins and the store."""
-    with slow_store() as port:
+    """Gives the variables by which the victims find the stand-ins, the store and the server."""
+    command = [sys.executable, Path(__file__).with_name("server.py")]
+    with slow_store() as port, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         yield {
             "VICTIM_LIBRARY": str(build.preloaded("libwork", folder)),
+            "VICTIM_SERVER": server.stdout.readline().decode().strip(),
             "VICTIM_STORE": str(port),
             "LD_LIBRARY_PATH": str(build.drivers(folder)),
         }

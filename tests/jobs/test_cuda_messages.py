@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from hvdsafe.gpu.driver import STICKY
-from tests.unit.test_transcript import hear
+from tests.unit.test_log_scanner import hear
 
 FORMS = [
     "RuntimeError: CUDA error: {text}",

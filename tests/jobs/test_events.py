@@ -33,6 +33,15 @@ def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, rece
     assert read_lines(jobs.reports / receiver.events[0]["job"] / "events.jsonl") == receiver.events
 
 
+def test_a_caught_exit_silences_no_event(jobs, receiver):
+    options = {"notify": receiver.url(), "warn_after": 2, "timeout": 100}
+    with jobs.start("unattended.catches_an_exit_and_stalls_until", "go", **options) as job:
+        for kind, path in (("stall", "go"), ("recovered", "done")):
+            wait_until(lambda kind=kind: kind in receiver.kinds(), lambda: job.log)
+            jobs.touch(path)
+        assert_finished(job.finish(LIMIT), jobs, leaves=["events.jsonl"])
+
+
 def test_bad_receivers_cost_one_warning_each_and_no_url_shows_anywhere(jobs, receiver):
     urls = ",".join(receiver.url(behaviour) for behaviour in ("hang", "500", "302", "ok"))
     options = {"notify": urls, "notify_command": "sleep 100", "notify_timeout": 3, "warn_after": 3, "timeout": 7}

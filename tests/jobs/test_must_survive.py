@@ -38,7 +38,7 @@ portable, slow = pytest.mark.portable, pytest.mark.slow
         pytest.param("compute", "computing in Python", "tensorflow", marks=portable),
         ("write_slowly", "writing", "mpi"),
         ("read_slowly", "reading", "mpi"),
-        ("run_a_child", "running a child process", "mpi"),
+        ("run_a_child", "running", "mpi"),
         pytest.param("hash", "computing in Python", "mpi", marks=portable),
     ],
 )

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 import shlex
 import signal
 import socket
@@ -34,6 +35,13 @@ def progress(jobs):
     return [bool(record["progress"]) for record in history(jobs)["attempts"]]
 
 
+@pytest.mark.parametrize("redirection", ["", "2>&1"])
+def test_no_line_of_the_protocol_reaches_the_log(jobs, redirection):
+    launcher = [*retry("-n", "2"), "sh", "-c", f'"$@" {redirection}', "sh", *local_launcher(2)]
+    outcome = jobs.run("unattended.hangs", launcher=launcher)
+    assert outcome.log.count("ending the job") == 2 and not re.search(r"hvdsafe retry \w{16}", outcome.log), outcome.log
+
+
 def test_a_job_that_resumes_is_restarted_as_often_as_it_needs(jobs, closed_port):
     launcher = [*retry("-n", "2"), *local_launcher(2)]
     notify = {
@@ -55,10 +63,10 @@ def test_a_job_that_resumes_is_restarted_as_often_as_it_needs(jobs, closed_port)
 
 @slow
 @pytest.mark.parametrize(
-    ("habit", "advances"), [("starts_from_scratch", [False, False]), ("saves_only_at_first", [False, True, False])]
+    ("behaviour", "advances"), [("starts_from_scratch", [False, False]), ("saves_only_at_first", [False, True, False])]
 )
-def test_a_job_that_does_not_advance_is_given_up(jobs, habit, advances):
-    outcome = jobs.run("resuming.hangs_every_60_steps", habit, launcher=[*retry("-n", "2"), *local_launcher(2)])
+def test_a_job_that_does_not_advance_is_given_up(jobs, behaviour, advances):
+    outcome = jobs.run("resuming.hangs_every_60_steps", behaviour, launcher=[*retry("-n", "2"), *local_launcher(2)])
     assert (outcome.status, outcome.survivors, progress(jobs)) == (75, [], advances), outcome.log
     last = jobs.reports / history(jobs)["attempts"][-1]["job"] / "events.jsonl"
     assert [json.loads(line)["event"] for line in last.read_text().splitlines()][-2:] == ["abort", "give_up"]
@@ -121,9 +129,9 @@ def test_retry_stops_when_interrupted(jobs):
     assert outcome.status not in (0, None) and outcome.log.count("ready") == 1 and outcome.survivors == []
 
 
-LOST_HOST = r"""echo "hvdsafe retry $OMPI_MCA_hvdsafe_retry_token" '{"cause": "unreachable", "report": null}' >&2"""
+LOST_HOST = r"""echo "hvdsafe retry $OMPI_MCA_hvdsafe_retry_token" '{"cause": "unreachable", "report": null}' >&2; echo told of unreachable >&2"""
 OLD_REPORT = """echo 'hvdsafe: ending the job. Rank 1 is out of reach.
-hvdsafe retry 0123456789abcdef {"cause": "unreachable", "report": null}' >&2"""
+hvdsafe retry 0123456789abcdef {"cause": "unreachable", "report": null}' >&2; echo told of unreachable >&2"""
 
 
 @pytest.mark.parametrize(

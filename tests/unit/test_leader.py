@@ -113,6 +113,9 @@ class Simulation(Link):
         self.replies.append(answer)
         return self._done()
 
+    def report_has_rescue(self):
+        return self._done(False)
+
     def time_of_report(self):
         return self._done(self.now if self.report_of_other and self.now > 5 else 0.0)
 
@@ -171,12 +174,11 @@ def test_a_job_that_moves_at_the_last_moment_is_left_alone(after):
     assert simulation.orders(after) and not simulation.orders(End) and not simulation.reports
 
 
-def test_a_suspicion_needs_the_word_of_every_monitor_within_reach():
+def test_a_monitor_that_never_answers_delays_a_verdict_and_cannot_veto_it():
     simulation = Simulation(rank_1_hangs)
     simulation.silent = {Poll}
-    assert not simulation.run(700).orders(End)
-    simulation.silent = set()
-    assert simulation.run(703).orders(End)
+    assert not simulation.run(605).orders(End)
+    assert simulation.run(640).orders(End)
 
 
 @given(st.sets(st.sampled_from([Collect, WrapUp])), st.booleans())
@@ -310,6 +312,16 @@ def test_before_the_monitors_have_met_a_kill_may_be_that_of_the_whole_job():
     simulation = Simulation(lambda now: [state(0, now, died_at=0.0, status=-9), RankState(1)], is_linked=False)
     simulation.alarms = lambda: int(simulation.now > 0)
     assert simulation.run(0.01).run(0.05).orders(Release) and simulation.reports == []
+
+
+@pytest.mark.parametrize("saves_until", [0, 650])
+def test_a_monitor_that_finds_the_report_taken_waits_only_while_a_rank_saves(saves_until):
+    def situation(now):
+        return [changed(found, rescue_seconds=300, is_saving=now < saves_until) for found in rank_1_hangs(now)]
+
+    simulation = Simulation(situation, warn_after="off")
+    simulation.is_claimed = True
+    assert simulation.run(660).orders(End) and 0 < simulation.now - max(saves_until - 1, 600) < 5
 
 
 def test_the_smaller_side_of_a_partition_leaves_the_report_to_the_larger():

@@ -1,5 +1,6 @@
 """The record's tracker on simulated time, fed by the real record."""
 
+import json
 import os
 import random
 import threading
@@ -9,8 +10,8 @@ import pytest
 from hvdsafe.diagnosis.learning import Timing, Timings
 from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.errors import FileError, ForeignFileError
-from hvdsafe.jobdir import timings
-from hvdsafe.model.state import Doing, Held, Phase, Process, RankState, Waiting
+from hvdsafe.jobdir import snapshots, timings
+from hvdsafe.model.state import Doing, Groups, Held, Phase, Process, RankState, Waiting
 from hvdsafe.monitor.clock import AwakeClock
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
 from hvdsafe.options import Options, resolve
@@ -24,6 +25,25 @@ from tests.unit.test_reports import DATA
 
 STEP = Activity(Doing.CALL, "tf.function step", layout.COLLECTIVE | layout.REDUCES)
 TICK = 0.5
+
+
+@pytest.mark.parametrize(("group_timeout", "allowance"), [(1800.0, 1800), (60.0, 600)])
+def test_a_wait_for_an_unseen_server_gets_a_longer_timeout_of_the_process_group(group_timeout, allowance):
+    simulation = Simulation()
+    simulation.recorder.note_facts(groups=Groups(longest_wait_limit=group_timeout))
+    simulation.call(STEP, 1)
+    simulation.wait(1)
+    simulation.tracker.allow_for_server()
+    assert simulation.tracker.limit.allowance == allowance
+
+
+def test_a_stored_sign_of_life_becomes_a_kind_of_waiting(tmp_path):
+    stored = json.loads((DATA / "killed-job-1/rank-0.json").read_text())
+    work = {"life": "sending", "evidence": 'its thread "up" is sending (9 MB/s)', "alive_at": 0.1, "advanced_at": 0.1}
+    stored["states"][0].update(work, spins=True, examined_at=1.0)
+    (tmp_path / "rank-0.json").write_text(json.dumps(stored))
+    states = snapshots.read(tmp_path, now=0.0).states
+    assert [states[rank].liveness.reason for rank in (0, 1)] == ["", work["evidence"]]
 
 
 class Simulation:

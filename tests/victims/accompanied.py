@@ -19,8 +19,8 @@ from hvdsafe.drill.faults import FAULTS
 def _act(event):
     if event == "prefetch":
         return functools.partial(work.Prefetcher(), LONG)
-    if event in work.HEALTHY:
-        return functools.partial(work.HEALTHY[event], LONG)
+    if event in work.HEALTHY or event.endswith("_on_fuse"):
+        return functools.partial(work.HEALTHY.get(event) or getattr(work, event), LONG)
     if event in work.BLOCKED:
         return work.BLOCKED[event][0]
     return work.ENDLESS.get(event) or FAULTS[event].act

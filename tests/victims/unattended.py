@@ -1,5 +1,6 @@
 """Jobs that stall, slow down or fail while nobody looks."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -19,6 +20,16 @@ def stalls_until(path):
             while not os.path.exists(path):
                 signal.sigtimedwait([], 0.2)
     train()
+
+
+def catches_an_exit_and_stalls_until(path):
+    common.get_going()
+    with contextlib.suppress(SystemExit):
+        sys.exit(3)
+    train()
+    while rank == 1 and not os.path.exists(path):
+        signal.sigtimedwait([], 0.2)
+    common.train_until("done")
 
 
 def hangs():

@@ -3,6 +3,8 @@
 import builtins
 import concurrent.futures
 import ctypes
+import logging
+import mmap
 import multiprocessing
 import os
 import queue
@@ -10,6 +12,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -63,6 +66,44 @@ def download(seconds):
         store.settimeout(60)
         while time.monotonic() < deadline:
             store.recv(_BLOCK)
+
+
+def _server():
+    """A connection to tests/jobs/server.py."""
+    return socket.create_connection(("127.0.0.1", int(os.environ["VICTIM_SERVER"])), timeout=3600)
+
+
+def await_a_working_server(seconds):
+    with _server() as server:
+        server.sendall(b"%f\n" % seconds)
+        server.recv(1)
+
+
+def exchange_messages(seconds):
+    deadline = time.monotonic() + seconds
+    with _store(b"M") as store:
+        store.settimeout(60)
+        while time.monotonic() < deadline:
+            store.sendall(b".")
+            store.recv(1)
+
+
+def read_a_memory_map(seconds, path=None):
+    with open(path, "rb") if path else tempfile.TemporaryFile(dir=".") as file:
+        if not path:
+            file.write(bytes(1 << 20))
+            file.flush()
+            os.fsync(file.fileno())
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with mmap.mmap(file.fileno(), 1 << 20, prot=mmap.PROT_READ) as pages:
+                pages[:: mmap.PAGESIZE]
+            time.sleep(0.1)
+
+
+def read_a_memory_map_on_fuse(seconds):
+    read_a_memory_map(seconds, os.environ["VICTIM_FILE"])
 
 
 def _in_a_daemon(work):
@@ -160,6 +201,9 @@ HEALTHY = {
             run_many_commands,
             run_many_threads,
             tear_down_slowly,
+            await_a_working_server,
+            exchange_messages,
+            read_a_memory_map,
         )
     },
 }
@@ -177,6 +221,12 @@ def take_a_lock_twice():
 
 def receive_nothing():
     _store(b"N").recv(1)
+
+
+def await_an_idle_server():
+    with _server() as server:
+        server.sendall(b"idle\n")
+        server.recv(1)
 
 
 def await_a_sleeping_child():
@@ -209,6 +259,20 @@ def print_and_sleep():
         time.sleep(0.2)
 
 
+def print_a_lot():
+    while True:
+        print("x" * 3000, flush=True)
+        time.sleep(0.2)
+
+
+def log_a_lot():
+    log = logging.Logger("retries")
+    log.addHandler(logging.FileHandler(f"train-{os.getpid()}.log"))
+    while True:
+        log.error("x" * 120)
+        time.sleep(0.01)
+
+
 def read_again_and_again():
     while True:
         with open(__file__, "rb") as file:
@@ -217,8 +281,13 @@ def read_again_and_again():
 
 # Each with its cause.
 BLOCKED = {
-    **{work.__name__: (work, "stuck") for work in (sleep, take_a_lock_twice, receive_nothing, await_a_sleeping_child)},
+    **{
+        work.__name__: (work, "stuck")
+        for work in (sleep, take_a_lock_twice, receive_nothing, await_a_sleeping_child, await_an_idle_server)
+    },
     "spin_on_a_lock": (spin_on_a_lock, "stuck"),
     "spin_in_cuda": (spin_in_cuda, "gpu_hang"),
 }
-ENDLESS = {work.__name__: work for work in (loop, runaway_regex, print_and_sleep, read_again_and_again)}
+ENDLESS = {
+    work.__name__: work for work in (loop, runaway_regex, print_and_sleep, print_a_lot, log_a_lot, read_again_and_again)
+}
