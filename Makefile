@@ -100,9 +100,14 @@ test-stack-slow-%: .venv-%/.ready
 test-schedulers: setup .venv-schedulers/.ready
 	.venv/bin/pytest tests/schedulers
 
-.venv-peer/.ready: .venv/.ready
-	.venv/bin/python -m venv .venv-peer
-	.venv-peer/bin/pip install --quiet torch==2.13.0 nvidia-resiliency-ext==0.4.1
+.venv-peer/.ready:
+	@command -v micromamba >/dev/null || { echo "make bench needs micromamba on PATH." >&2; exit 1; }
+	rm -rf .venv-peer
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-peer --channel conda-forge python=3.12 pytorch-cpu pip
+	.venv-peer/bin/pip install --quiet defusedxml grpcio httpx numpy nvidia-ml-py packaging protobuf psutil pyyaml
+	@# Its wheels ask for glibc 2.39, which only native parts that the heartbeat does not load need.
+	.venv-peer/bin/pip install --quiet --no-deps --platform manylinux_2_39_$$(uname -m) \
+		--target .venv-peer/lib/python3.12/site-packages nvidia-resiliency-ext==0.7.1
 	@touch $@
 
 bench: setup .venv-peer/.ready .venv-mpich/.ready .venv-torch/.ready

@@ -13,6 +13,7 @@ import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 from mpi4py import MPI
+from tensorflow.python.eager.context import context
 
 import hvdsafe
 from hvdsafe.adapters import hooks
@@ -47,12 +48,17 @@ def in_a_loop(call, count=2000):
 def hook_cases():
     """The real hook and its look-up, around a call that does nothing: a real call's noise would drown them."""
 
+    traced = tf.function(lambda: tf.constant(1) + 1).get_concrete_function()
+    traced()
+    name = traced.name
+
     class Plain:
         def call(self, *arguments):
             pass
 
     class Function(Plain):
-        pass
+        # A graph that cannot be read would begin a timed step that never ends, and every call would be timed.
+        has_function, get_function_def = context().has_function, context().get_function_def
 
     class Session(Plain):
         _graph = tf.Graph()
@@ -63,8 +69,8 @@ def hook_cases():
         fetches = [tf.constant(1), tf.constant(2)]
     plain, function, session = Plain(), Function(), Session()
     return {
-        "unhooked": in_a_loop(lambda: plain.call(b"name", [], 0)),
-        "function hook": in_a_loop(lambda: function.call(b"name", [], 0)),
+        "unhooked": in_a_loop(lambda: plain.call(name, [], 0)),
+        "function hook": in_a_loop(lambda: function.call(name, [], 0)),
         "session hook": in_a_loop(lambda: session.call(None, [], fetches)),
     }
 

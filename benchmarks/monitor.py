@@ -1,5 +1,6 @@
 """What the monitor takes, with the default limits: beside a healthy job, and in a stall. It runs on 2 ranks."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -17,11 +18,15 @@ THREADS, CHILDREN = 500, 64
 
 
 def helpers():
-    """This rank's monitor, and then its relay of stderr if it has one."""
+    """This rank's monitor, and then its supervisor or relay of stderr if it has one."""
     names = ("OMPI_COMM_WORLD_RANK", "PMIX_NAMESPACE", "RANK", "TORCHELASTIC_RUN_ID")
     found = [process for process in psutil.process_iter(["name"]) if process.info["name"] == HELPER_NAME]
-    own = [one for one in found if all(one.environ().get(name) == os.environ.get(name) for name in names)]
-    return sorted(own, key=lambda process: "hvdsafe.monitor" not in process.cmdline())
+    own = {}
+    for process in found:
+        with contextlib.suppress(psutil.Error):  # the helper of an earlier job may be a zombie
+            if all(process.environ().get(name) == os.environ.get(name) for name in names) and process.cmdline():
+                own[process] = "hvdsafe.monitor" not in process.cmdline()
+    return sorted(own, key=own.get)
 
 
 def process_cpu(process):
@@ -79,10 +84,14 @@ def main():
     monitor = helpers()[0]
     train(500)
     before = monitor.memory_info().rss
+    together = [helper.memory_full_info() for helper in helpers()]
     healthy = MPI.COMM_WORLD.gather(shares_during(lambda: train(4000), monitor)["monitor"])
     if MPI.COMM_WORLD.rank == 0:
         megabytes = [before / 1e6, monitor.memory_info().rss / 1e6]
-        print("RESULT", json.dumps({"megabytes": megabytes, "healthy": healthy, "stalled": stall(monitor)}), flush=True)
+        found = {"megabytes": megabytes, "healthy": healthy, "helpers": len(together), "stalled": stall(monitor)}
+        found["sum"] = sum(memory.rss for memory in together) / 1e6
+        found["together"] = (together[0].rss + sum(memory.uss for memory in together[1:])) / 1e6
+        print("RESULT", json.dumps(found), flush=True)
     hvdsafe.barrier()
 
 

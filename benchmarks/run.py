@@ -14,7 +14,8 @@ from hvdsafe.drill.launch import Launch, local_launcher
 
 ROOT = Path(__file__).parents[1]
 INIT = """
-import json, time, horovod.tensorflow as hvd
+import gc, json, time, horovod.tensorflow as hvd
+gc.collect()  # the import leaves a full collection due, which whatever comes next would pay for
 began = time.perf_counter()
 {}
 if hvd.rank() == 0: print("RESULT", json.dumps(time.perf_counter() - began))
@@ -67,7 +68,12 @@ def votes():
 
 
 def monitor():
-    found = result_of("-m", "benchmarks.monitor", ranks=2)
+    found = result_of("-m", "hvdsafe", "run", "-m", "benchmarks.monitor", ranks=2)
+    row(
+        f"{found['helpers']} helpers",
+        f"{found['together']:.1f} MB, or {found['sum']:.1f} MB with shared pages twice",
+        "",
+    )
     (before, after), (leader, standby) = found["megabytes"], found["healthy"]
     cost = f"{before:.1f} MB, {after:.1f} MB a million steps later; {leader:.2%} of a core, the standby {standby:.2%}"
     row("monitor", cost, "")

@@ -22,7 +22,7 @@ def quiet_for(job: Job) -> float:
     """Returns how long no rank has shown progress or a sign of life. Zero while the whole job is suspended.
 
     One quiet rank proves nothing while another works: it may wait for that one in a way that hvdsafe cannot see,
-    such as polling for a file or in a barrier of mpi4py's.
+    such as polling for a file or in a barrier that no hook sees.
     """
     running = [job.active_at(state) for state in job.present if not state.stopped]
     if not job.present or not (running or any(map(died_violently, job.states))):

@@ -149,7 +149,6 @@ def main(listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    linux.ignore_signals_for_the_job()
-    linux.leave_family()
+    linux.become_helper()
     debug.configure(sys.argv[1], "NVML")
     main(socket.socket(fileno=int(sys.argv[2])))

@@ -7,9 +7,9 @@ also drops what has arrived unread when the hub closes, and a hub's last words a
 from __future__ import annotations
 
 import os
+import struct
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from hvdsafe.util import debug
 
@@ -27,7 +27,9 @@ class Client:
 
     def read_events(self) -> None:
         while self.events.poll(0):
-            self._is_connected = recv_monitor_message(self.events)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            # pyzmq's own reader of events imports asyncio and OpenSSL, which would add 6 MB to each monitor.
+            event = struct.unpack_from("H", self.events.recv_multipart()[0])[0]
+            self._is_connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self.is_new = self._is_connected
 
     def is_connected(self) -> bool:

@@ -65,6 +65,7 @@ class Term(enum.Enum):
     """What a report calls a thing that belongs to a vendor."""
 
     GPU_DRIVER = enum.auto()
+    GPU_DUMP_VARIABLE = enum.auto()
     GPU_COLLECTIVES = enum.auto()
     GPU_COLLECTIVES_HINT = enum.auto()
     FINALIZE_CALL = enum.auto()

@@ -6,9 +6,8 @@ import sys
 
 from hvdsafe.util import linux
 
-linux.ignore_signals_for_the_job()
-linux.leave_family()
+linux.become_helper()
 
-from hvdsafe.monitor.monitor import main  # noqa: E402 - after the fork, which the rank waits for
+from hvdsafe.monitor.monitor import main  # noqa: E402 - it takes long, and a signal may come meanwhile
 
 main(rank_pid=int(sys.argv[1]), socket_number=int(sys.argv[2]))

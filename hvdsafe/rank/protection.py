@@ -82,6 +82,8 @@ class Protection:
 
     def _start(self, options: Options, undo: contextlib.ExitStack) -> None:
         threads_before = threads.all_native_ids()
+        # First, since it has the highest number: each growth of the table of descriptors takes some 15 ms.
+        self._signals = SignalPipe(self._owned)
         record = self._owned.adopt(linux.memory_file(layout.FILE_NAME))
         os.ftruncate(record, layout.SIZE)
         linux.remap(self._memory, record)
@@ -91,7 +93,6 @@ class Protection:
         if options.read_stderr and stderr_route.needs_relay():
             with debug.ignoring(OSError):  # reports then lack the rank's last words
                 self._stderr = StderrRoute(self._owned, start.relay())
-        self._signals = SignalPipe(self._owned)
         dump = self._owned.adopt(linux.memory_file("hvdsafe-dump"))
         pipe, copy = (self._stderr.pipe, self._stderr.copy) if self._stderr else (None, None)
         self._mailbox = Mailbox(self._owned)

@@ -21,8 +21,9 @@ _pending_calls: list[object] = []  # each must live until the main thread has ma
 class SignalPipe:
     def __init__(self, descriptors: OwnedDescriptors) -> None:
         self._descriptors = descriptors
-        self.reader, writer = descriptors.pipe(os.O_NONBLOCK)
-        self._writer = descriptors.move_to_top(writer)
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._writer = descriptors.adopt_at_top(writer)
+        self.reader = descriptors.adopt(reader)
         self._is_in_use = False
 
     @property

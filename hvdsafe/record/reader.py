@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     read_at: int  # on the clock of the record's own times
     steps: int
     stepped_at: int
-    slots: Sequence[SlotReading]
+    slots: Sequence[SlotReading]  # up to the last that has ever been used
     sections: Sequence[Section]
     facts: Facts
     notes: str
@@ -36,6 +36,7 @@ class Reading(NamedTuple):
     pause: float = 0.0
 
 
+UNUSED_SLOT = SlotReading([0] * (layout.SLOT_WORDS_SIZE // 8), IDLE)
 _NO_FACTS = Facts()
 
 
@@ -48,13 +49,16 @@ class Reader:
         self._memory = memory
         self.header = memoryview(memory)[: layout.HEADER_SIZE].cast("Q")
         self._raw_slots = [bytes(layout.SLOT_SIZE)] * layout.SLOTS
-        self._slots = [SlotReading([0] * (layout.SLOT_WORDS_SIZE // 8), IDLE)] * layout.SLOTS
+        self._slots = [UNUSED_SLOT] * layout.SLOTS
+        self._used = 1
         self._cells: dict[Cell, tuple[bytes, Any]] = {}
 
     def read(self) -> Reading:
-        for index in range(layout.SLOTS):
-            start = layout.HEADER_SIZE + index * layout.SLOT_SIZE
-            raw = bytes(self._memory[start : start + layout.SLOT_SIZE])
+        all_slots = bytes(self._memory[layout.HEADER_SIZE : layout.NOTES.offset])
+        while not all_slots.endswith(bytes((layout.SLOTS - self._used) * layout.SLOT_SIZE)):
+            self._used += 1
+        for index in range(self._used):
+            raw = all_slots[index * layout.SLOT_SIZE : (index + 1) * layout.SLOT_SIZE]
             if raw != self._raw_slots[index]:
                 self._raw_slots[index] = raw
                 self._slots[index] = SlotReading(
@@ -65,7 +69,7 @@ class Reader:
             read_at=time.monotonic_ns(),
             steps=self.header[layout.STEPS],
             stepped_at=self.header[layout.STEPPED_AT],
-            slots=list(self._slots),
+            slots=self._slots[: self._used],
             sections=self._cell(layout.SECTIONS, lambda raw: [Section(*entry) for entry in json.loads(raw)]) or [],
             facts=self._cell(layout.FACTS, lambda raw: codec.decode(Facts, json.loads(raw))) or _NO_FACTS,
             notes=self._cell(layout.NOTES, lambda raw: notes.show_all(marshal.loads(raw))) or "",

@@ -123,7 +123,7 @@ class Recorder:
         self.header[layout.STEPPED_AT] = monotonic_ns()
         starts = range(layout.HEADER_SIZE, layout.NOTES.offset, layout.SLOT_SIZE)
         first, *others, shared = (view[start : start + layout.SLOT_SIZE] for start in starts)
-        self.thread = _ThreadSlot([Slot(first)], others, shared)
+        self.thread = _ThreadSlot([Slot(first)], others[::-1], shared)  # the monitor reads up to the last in use
         self.training_slot = self.thread.slot
         if self.observer:
             self.observer.reset()

@@ -116,6 +116,5 @@ def hand_over(pipe: int, copy: int) -> None:
 
 
 if __name__ == "__main__":
-    linux.ignore_signals_for_the_job()
-    linux.leave_family()
+    linux.become_helper()
     serve(int(sys.argv[1]), int(sys.argv[2]))

@@ -28,15 +28,15 @@ class OwnedDescriptors:
         self._files[copy] = os.fstat(copy)
         return copy
 
-    def move_to_top(self, descriptor: int) -> int:
+    def adopt_at_top(self, descriptor: int) -> int:
         """Gives it the number that the program would get last. That is for one that is written to without a check."""
         highest = min(_HIGHEST_NUMBER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1)
         with debug.ignoring(OSError):  # it is taken
             copy = copy_from(highest, descriptor)
             self._files[copy] = os.fstat(copy)
-            self.close(descriptor)
+            os.close(descriptor)
             return copy
-        return descriptor
+        return self.adopt(descriptor)
 
     def adopt(self, descriptor: int) -> int:
         """Takes it over, under another number."""

@@ -114,7 +114,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def ignore_signals_for_the_job() -> None:
-    """Schedulers send these to every process of a job. Our helpers end when their rank does, and not before."""
+    """Survives what schedulers send to every process of a job. Our helpers end when their rank does, and not before."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM"):
         signal.signal(getattr(signal, name), lambda *_: None)  # not SIG_IGN, which children would inherit
 
@@ -123,14 +123,10 @@ def take_helper_name() -> None:
     _libc.prctl(_PR_SET_NAME, HELPER_NAME.encode(), 0, 0, 0)
 
 
-def leave_family() -> None:
-    """Goes on as an orphan, out of the user's os.wait() and list of children. The parent prints the new pid."""
-    pid = os.fork()
-    if pid:
-        os.write(1, b"%d" % pid)
-        os._exit(0)
+def become_helper() -> None:
+    """Sets up a process that `spawn.start_detached` has started."""
+    ignore_signals_for_the_job()
     take_helper_name()  # a rank that is process 1 adopts it all the same
-    point_at_nothing(1)
 
 
 def point_at_nothing(descriptor: int) -> None:

@@ -12,13 +12,24 @@ from typing import Any
 # Marks a rank's descendants, even those that have left its session and lost their parent.
 OWNER_VARIABLE = "_HVDSAFE_OWNER"
 START_LIMIT = 60.0
+# It comes before all imports, since the caller waits for the pid and for the end of the output.
+_DETACH = """import posix as os
+pid = os.fork()
+if pid:
+    os.write(1, b"%d" % pid)
+    os._exit(0)
+os.dup2(os.open("/dev/null", os.O_WRONLY), 1)
+"""
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 
 
-def module_words(module: str, folders: Sequence[str] = ()) -> list[str]:
+def module_words(module: str, folders: Sequence[str] = (), first: str = "") -> list[str]:
     """Like `-m MODULE`, but finds this very hvdsafe whatever Python's path. `folders` are added to that path."""
     # What the package imports comes first, so that nothing beside it can stand in for the standard library.
-    code = f"import sys, typing, importlib, __future__; path = sys.path[:]; sys.path.insert(0, {_PACKAGE_PARENT!r}); "
+    code = (
+        first
+        + f"import sys, typing, importlib, __future__; path = sys.path[:]; sys.path.insert(0, {_PACKAGE_PARENT!r}); "
+    )
     code += f"import hvdsafe; sys.path[:] = path + {list(folders)!r}; "
     code += "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
     return ["-c", code, module]
@@ -31,18 +42,19 @@ def _holds_packages(folder: str) -> bool:
     return is_named_so or any(Path(folder).glob("*.dist-info"))
 
 
-def start(module: str, *arguments: str, **popen_options: Any) -> subprocess.Popen[bytes]:
+def start(module: str, *arguments: str, first: str = "", **popen_options: Any) -> subprocess.Popen[bytes]:
     folders = [os.path.abspath(folder) for folder in sys.path if _holds_packages(folder)]
     environment = {name: value for name, value in os.environ.items() if name not in (OWNER_VARIABLE, "PYTHONPATH")}
-    command = [sys.executable, "-S", "-s", *module_words(module, folders), *arguments]
+    command = [sys.executable, "-S", "-s", *module_words(module, folders, first), *arguments]
     return subprocess.Popen(command, cwd="/", env=environment, **popen_options)
 
 
 def start_detached(module: str, *arguments: object, descriptors: Sequence[int], stderr: int | None) -> int:
-    """Starts a module that calls `linux.leave_family`, and returns its pid. Raises OSError if that fails."""
+    """Starts a module as an orphan, out of the user's os.wait(), and returns its pid. Raises OSError if that fails."""
     starter = start(
         module,
         *map(str, arguments),
+        first=_DETACH,
         pass_fds=descriptors,
         start_new_session=True,  # launchers kill a rank's whole process group
         stdin=subprocess.DEVNULL,

@@ -129,7 +129,8 @@ def test_retry_stops_when_interrupted(jobs):
     assert outcome.status not in (0, None) and outcome.log.count("ready") == 1 and outcome.survivors == []
 
 
-LOST_HOST = r"""echo "hvdsafe retry $OMPI_MCA_hvdsafe_retry_token" '{"cause": "unreachable", "report": null}' >&2; echo told of unreachable >&2"""
+LOST_HOST = r"""echo "hvdsafe retry $OMPI_MCA_hvdsafe_retry_token" '{"cause": "unreachable", "report": null}' >&2"""
+LOST_HOST += "; echo told of unreachable >&2"
 OLD_REPORT = """echo 'hvdsafe: ending the job. Rank 1 is out of reach.
 hvdsafe retry 0123456789abcdef {"cause": "unreachable", "report": null}' >&2; echo told of unreachable >&2"""
 

@@ -15,6 +15,7 @@ PATTERNS = {
 }
 TERMS = {
     Term.GPU_DRIVER: "the CUDA driver",
+    Term.GPU_DUMP_VARIABLE: "CUDA_COREDUMP_FILE",
     Term.GPU_COLLECTIVES: "NCCL",
     Term.GPU_COLLECTIVES_HINT: "NCCL_DEBUG=INFO shows what NCCL uses",
 }

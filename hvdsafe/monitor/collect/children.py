@@ -6,6 +6,7 @@ import dataclasses
 import json
 import subprocess
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import psutil
 
@@ -46,7 +47,7 @@ def _with_descendants(pids: Collection[int]) -> dict[int, str]:
 
 def _python_stacks(pids: Sequence[int]) -> tuple[dict[int, tuple[PythonFrame, ...]], str]:
     """Also gives what kept some from being read."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     helper = spawn.start("hvdsafe.monitor.collect.native", "--children", *map(str, pids), **pipes)
     try:
         output, problem = helper.communicate(timeout=LIMIT)[0], ""

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, Kernel
 from hvdsafe.model.messages import DumpPlaces
+from hvdsafe.model.signatures import Term
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.util import codec, debug, spawn
@@ -40,9 +41,9 @@ class DumpTaker:
         places = self._assignment().settings.dump_places
         try:
             if places is None:
-                raise _NoKernel("gpu_dump was not on when CUDA started")
+                raise _NoKernel(f"gpu_dump was not on when {Term.GPU_DRIVER.text} started")
             if places.file is None:
-                raise _NoKernel("CUDA_COREDUMP_FILE sends the dump to a command")
+                raise _NoKernel(f"{Term.GPU_DUMP_VARIABLE.text} sends the dump to a command")
             deadline = time.monotonic() + seconds
             self._dump = (
                 self._trigger(places.file, places, deadline) if triggers else self._after_fault(places.file, deadline)
@@ -52,7 +53,7 @@ class DumpTaker:
             return Evidence(missing=(f"the kernel's name: {error}",))
 
     def _matches(self, pattern: str) -> dict[Path, float]:
-        """The files that CUDA's pattern stands for, each with the time of its last change."""
+        """Returns the files that the driver's pattern stands for, each with the time of its last change."""
         words = {"%p": str(self._process.pid), "%h": socket.gethostname(), "%t": "[0-9]*"}
         paths = map(Path, glob.glob(re.sub("%[pht]", lambda found: words[found[0]], glob.escape(pattern))))
         return {path: path.stat().st_mtime for path in paths}
@@ -80,7 +81,7 @@ class DumpTaker:
     def _write_to_pipe(self, places: DumpPlaces, size: int) -> int:
         pipes = {path: at for path, at in self._matches(places.pipe).items() if path.is_fifo()}
         if not pipes:
-            raise _NoKernel("the driver has no pipe for dumps; it may be too old, or CUDA has not started")
+            raise _NoKernel("the driver has no pipe for dumps; it may be too old, or may not have started")
         descriptor = os.open(max(pipes, key=pipes.__getitem__), os.O_WRONLY | os.O_NONBLOCK)
         try:
             return os.write(descriptor, bytes(size))

@@ -82,7 +82,7 @@ class Leader:
         self._wait = Wait(math.inf)
 
     def _run(self) -> Steps[None]:
-        alarms, is_unsettled = 0, False
+        alarms, is_unsettled = 0, True  # so that the first turn comes at once
         while self.stage is not Stage.ENDED:
             self._pacer.enter(Stage.WATCHING)
             yield self._until_next_turn(alarms, is_unsettled)

@@ -1,4 +1,4 @@
-"""Follows the rank's GPU through the NVML process. It makes no CUDA call that touches the GPU."""
+"""Follows the rank's GPU through the NVML process. It makes no call that touches the GPU."""
 
 from __future__ import annotations
 

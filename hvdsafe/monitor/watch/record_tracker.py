@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -15,7 +16,7 @@ from hvdsafe.model.state import ENTERING_CALLS, Doing, Groups, Limit, Liveness, 
 from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import IDLE, Activity, Section
-from hvdsafe.record.reader import Reading, SlotReading
+from hvdsafe.record.reader import UNUSED_SLOT, Reading, SlotReading
 from hvdsafe.util.text import duration
 
 _UNSEEN = Activity(Doing.CALL, "Python code or an unseen collective", layout.COLLECTIVE)
@@ -128,7 +129,7 @@ class RecordTracker:
 
     def _note_movement(self, now: float, before: Reading, reading: Reading) -> None:
         since_before = self._slot_since[0]
-        for index, (old, new) in enumerate(zip(before.slots, reading.slots)):
+        for index, (old, new) in enumerate(itertools.zip_longest(before.slots, reading.slots, fillvalue=UNUSED_SLOT)):
             if old.words != new.words or old.activity.encoded != new.activity.encoded:
                 has_deadline = new.activity.timeout < math.inf
                 self._slot_since[index] = self._when(new.words[layout.ENTERED_AT], reading) if has_deadline else now
