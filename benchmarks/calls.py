@@ -59,6 +59,7 @@ def hook_cases():
     class Function(Plain):
         # A graph that cannot be read would begin a timed step that never ends, and every call would be timed.
         has_function, get_function_def = context().has_function, context().get_function_def
+        kept = traced  # or TensorFlow would forget it
 
     class Session(Plain):
         _graph = tf.Graph()

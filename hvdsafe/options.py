@@ -36,7 +36,7 @@ def _timeout(value: object) -> Timeout:
 
 
 def _dump_limit(value: object) -> float:
-    """In seconds; 0 for no dump."""
+    """Returns the limit in seconds; 0 for no dump."""
     with contextlib.suppress(ValueError):
         return _DUMP_LIMIT if values.boolean(value) else 0.0
     try:
@@ -143,13 +143,15 @@ SECRETS = {option.name for option in fields(Options) if not option.repr}
 
 
 def overview() -> str:
-    """A line for each option, with its default."""
+    """Returns a line for each option, with its default."""
     named = {name: f"{name} ({default or 'unset'})" for name, default in _DEFAULTS.items()}
     return "\n".join(f"{heading:<23} {_MEANINGS[name]}" for name, heading in named.items())
 
 
 def differing(given_to_ranks: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The options that would not be the same on all ranks, leaving out those that each may well have its own of."""
+    """Returns the options that would not be the same on all ranks, leaving out those that each may well have its own
+    of.
+    """
     names = []
     for option in fields(Options):
         given = [options[option.name] for options in given_to_ranks if option.name in options]
@@ -161,7 +163,7 @@ def differing(given_to_ranks: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def settle(given_to_ranks: Sequence[Mapping[str, Any]], rank: int) -> dict[str, Any]:
-    """The values for `rank` of the options that differ. A given value beats a default."""
+    """Returns the values for `rank` of the options that differ. A given value beats a default."""
     settled, names = {}, differing(given_to_ranks)
     for option in fields(Options):
         if option.name in names:
@@ -174,7 +176,10 @@ def settle(given_to_ranks: Sequence[Mapping[str, Any]], rank: int) -> dict[str, 
 def resolve(
     arguments: Mapping[str, object], config: object = None, environ: Mapping[str, str] = os.environ
 ) -> dict[str, Any]:
-    """The options that were set, checked. The environment wins over arguments, and arguments over the config."""
+    """Returns the options that were set, checked.
+
+    The environment wins over arguments, and arguments over the config.
+    """
     from_environ = {
         name: value
         for name, value in environ.items()
@@ -188,7 +193,7 @@ def resolve(
 
 
 def deadline(timeout: object) -> float:
-    """The `timeout=` of a single call, in seconds."""
+    """Returns the `timeout=` of a single call, in seconds."""
     try:
         return values.OFF if timeout is None else values.seconds(timeout)
     except ValueError as error:

@@ -98,7 +98,7 @@ def _milliseconds() -> int:
 
 
 def _list_as_latest(prefix: str) -> None:
-    """In the folder's list of checkpoints, which another rank has kept so far."""
+    """Enters it in the folder's list of checkpoints, which another rank has kept so far."""
     train, folder = import_module("tensorflow").compat.v1.train, os.path.dirname(prefix)
     state = train.get_checkpoint_state(folder)
     paths = [*(state.all_model_checkpoint_paths if state else ()), prefix]

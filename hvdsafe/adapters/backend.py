@@ -42,16 +42,19 @@ class Backend(abc.ABC):
     def shut_down(self) -> None: ...
 
     def await_all_ranks(self, options: Options) -> None:  # noqa: B027 - not every backend can
-        """Before `start`, in a job that has shut a backend down."""
+        """Waits for all ranks. This comes before `start`, in a job that has shut a backend down."""
 
     def start_again(self) -> None:  # noqa: B027 - most backends have nothing to do
-        """`init` has been called while the backend is up."""
+        """Takes note that `init` has been called while the backend is up."""
 
     def adapt_to_frameworks(self, options: Options) -> None:  # noqa: B027 - not every backend has a framework
-        """Called after each `init`, since the program may have imported another framework meanwhile."""
+        """Hooks the loaded frameworks.
+
+        It is called after each `init`, since the program may have imported another framework meanwhile.
+        """
 
     def is_peer_error(self, error: BaseException) -> bool:
-        """Whether the error only says that another rank has gone."""
+        """Returns whether the error only says that another rank has gone."""
         return False
 
 

@@ -139,7 +139,10 @@ def note_error(error: BaseException) -> None:
 
 
 def time_calls(owner: object, name: str, begin: Callable[[tuple[Any, ...]], Callable[[], None]]) -> None:
-    """For calls that only the stopwatch needs. `begin` gets the positional arguments, and gives what to call after."""
+    """Wraps calls that only the stopwatch needs.
+
+    `begin` gets the positional arguments, and gives what to call after.
+    """
     original = getattr(owner, name)
 
     def hook(*arguments: Any, **keywords: Any) -> Any:
@@ -158,7 +161,10 @@ def time_calls(owner: object, name: str, begin: Callable[[tuple[Any, ...]], Call
 
 
 def run_beside_next_collective(work: Callable[[], None]) -> None:
-    """For work that needs all ranks. It gets a thread of its own, and that collective then waits for it briefly."""
+    """Schedules work that needs all ranks.
+
+    It gets a thread of its own, and that collective then waits for it briefly.
+    """
     _side_work[:] = [work]
 
 

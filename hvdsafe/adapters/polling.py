@@ -10,7 +10,7 @@ _LONGEST_NAP = 0.25
 
 
 def poll(look: Callable[[], T], seconds: float) -> T:
-    """The first result of `look` that is not empty. Raises TimeoutError."""
+    """Returns the first result of `look` that is not empty. Raises TimeoutError."""
     began = time.monotonic()
     while True:
         found, waited = look(), time.monotonic() - began

@@ -20,7 +20,7 @@ _marks_passed = 0
 
 
 def count_backward_pass() -> None:
-    """For torch.distributed. A hook on its optimizers would keep torch.compile from compiling them."""
+    """Counts a step under torch.distributed. A hook on its optimizers would keep torch.compile from compiling them."""
     header = recorder.header
     if header[layout.STAGE] in _WITHOUT_TOOLKIT:
         header[layout.STAGE] = _BACKWARD
@@ -99,7 +99,7 @@ def _returnn_torch_step_done(report_prefix: str, step: int, *_: Any, **__: Any) 
 
 
 def _count_in_state(optimizer: Any) -> int:
-    """Adam and its kin bring their count back from a checkpoint. Reading one on the GPU would wait for that."""
+    # Adam and its kin bring their count back from a checkpoint. Reading one on the GPU would wait for that.
     state: dict[str, Any] = next(iter(optimizer.state.values()), {})
     count = state.get("step", 1)
     is_on_cpu = not hasattr(count, "device") or count.device.type == "cpu"

@@ -19,7 +19,7 @@ _LIMIT = 300.0  # includes the wait for an allocation and a slow import
 
 
 def problems_of(name: str, outcome: Outcome) -> list[str]:
-    """What is wrong with how a job ended that had this fault on its last rank."""
+    """Returns what is wrong with how a job ended that had this fault on its last rank."""
     if outcome.status is None:
         return [f"the job did not end within {_LIMIT:g}s"]
     problems = [f"processes are left: {'; '.join(outcome.survivors)}"] if outcome.survivors else []

@@ -21,7 +21,7 @@ def default_base() -> Path:
 
 
 def known_folders() -> list[Path]:
-    """Of jobs that have not been seen to end, whether they still run or were killed outright."""
+    """Returns the folders of jobs that have not been seen to end, whether they still run or were killed outright."""
     folders = [folder for folder in registry.folders() if snapshots.exist_in(folder)]
     here = [folder.resolve() for folder in default_base().glob("*") if snapshots.exist_in(folder)]
     return list(dict.fromkeys(folders + here))

@@ -61,7 +61,9 @@ def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
 
 
 def locate(path: Path | None) -> Path:
-    """A report.json, the folder of a job that has only its ranks' files, or a history of attempts without reports."""
+    """Returns a report.json, the folder of a job that has only its ranks' files, or a history of attempts without
+    reports.
+    """
     if path is not None and not path.is_dir():
         return path.with_suffix(".json") if path.suffix == ".txt" and path.with_suffix(".json").exists() else path
     base = path or jobs.default_base()
@@ -113,7 +115,10 @@ def assemble(folder: Path) -> Report:
 
 
 def timeline(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    """In the Trace Event Format. The ranks are lined up at the moment of the report, not by their clocks."""
+    """Returns the activities in the Trace Event Format.
+
+    The ranks are lined up at the moment of the report, not by their clocks.
+    """
     span = max((event[0] for entry in entries for event in entry.get("events", ())), default=0.0)
     events = []
     for entry in entries:

@@ -85,7 +85,7 @@ def _aligned(table: list[list[str]], width: int) -> Iterator[str]:
 
 
 def _rows(entries: list[_Entry], awaited: set[int]) -> list[list[_Entry]]:
-    """A row for each rank, or in a large job for each thing that ranks do, with the awaited ones on top."""
+    """Returns a row for each rank, or in a large job for each thing that ranks do, with the awaited ones on top."""
     if len(entries) <= _MAX_ROWS:
         return [[entry] for entry in entries]
     alone = set(sorted(awaited)[: _MAX_ROWS // 2])

@@ -25,7 +25,7 @@ def was_aborted_for_waiting(state: RankState) -> bool:
 
 
 def _gave_up(job: Job, state: RankState) -> bool:
-    """For a job in which some rank has failed."""
+    """Returns whether its backend's timeout has passed, in a job in which some rank has failed."""
     if Signature.BACKEND_TIMEOUT.is_in(state.trouble.failure_text) or was_aborted_for_waiting(state):
         return True
     # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
@@ -55,7 +55,7 @@ def _was_told_to_end(state: RankState) -> bool:
 
 
 def _before_the_launcher_struck(job: Job) -> Job:
-    """It answers the first death with SIGTERM for the rest."""
+    # It answers the first death with SIGTERM for the rest.
     struck = {state.rank for state in job.states if state.dead and certain.was_interrupted(state)}
     states = [
         state._replace(process=Process(), seen_at=job.now) if state.rank in struck else state for state in job.states

@@ -36,7 +36,7 @@ def died_violently(state: RankState) -> bool:
 
 
 def vanished(state: RankState) -> bool:
-    """It reported success without shutting down, as `os._exit(0)` does."""
+    """Returns whether it reported success without shutting down, as `os._exit(0)` does."""
     return (
         state.dead
         and state.process.status == 0
@@ -46,7 +46,7 @@ def vanished(state: RankState) -> bool:
 
 
 def _trouble_at(state: RankState) -> float:
-    """When the rank first went wrong by itself; NEVER if it has not."""
+    """Returns when the rank first went wrong by itself; NEVER if it has not."""
     if state.trouble.failure in _FAILURE_CAUSES or state.trouble.failure is Failure.INTERRUPT:
         return state.trouble.failed_at
     return state.process.died_at if died_violently(state) and not state.failed else NEVER
@@ -59,7 +59,7 @@ def was_interrupted(state: RankState) -> bool:
 
 
 def _was_signalled_before(state: RankState, troubled: RankState, at: float) -> bool:
-    """Whether a signal that this rank handled explains the trouble at that time."""
+    """Returns whether a signal that this rank handled explains the trouble at that time."""
     if not at - AFTERMATH <= state.process.signalled_at <= at:
         return False
     trained_on = state.pace.step - state.process.signalled_step > _STEPS_TO_STOP
@@ -68,7 +68,10 @@ def _was_signalled_before(state: RankState, troubled: RankState, at: float) -> b
 
 
 def chose_its_end(state: RankState) -> bool:
-    """Whether its program came to an end of its own. What such a rank has started, such as an upload, is meant."""
+    """Returns whether its program came to an end of its own.
+
+    What such a rank has started, such as an upload, is meant.
+    """
     if state.trouble.failure is Failure.INTERRUPT:
         return False
     if state.dead and not died_violently(state):
@@ -79,7 +82,7 @@ def chose_its_end(state: RankState) -> bool:
 
 
 def interruption(job: Job) -> RankState | None:
-    """The rank that shows that the job was told to end, if that came before every other trouble."""
+    """Returns the rank that shows that the job was told to end, if that came before every other trouble."""
     events = [(_trouble_at(state), state) for state in job.states if _trouble_at(state) > NEVER]
     # Ranks that leave after a signal may only have come to their end. It takes one that still needs them to tell.
     if not events and (job.having(Role.WAITING) or any(state.failed for state in job.states)):
@@ -105,7 +108,7 @@ def _maybe_killed(state: RankState) -> bool:
 
 
 def has_fresh_kill(job: Job) -> bool:
-    """Its verdict waits to see whether the same hand kills the rest."""
+    # Its verdict waits to see whether the same hand kills the rest.
     killed = [state for state in job.states if died_violently(state) and _maybe_killed(state)]
     return any(job.now - state.process.died_at < TOGETHER for state in killed)
 
@@ -140,7 +143,7 @@ def _signature(state: RankState) -> tuple[str, str, int]:
 
 
 def exit_status(state: RankState) -> int | None:
-    """The rank's own status as a shell shows it; None where it is unknown or would mean success."""
+    """Returns the rank's own status as a shell shows it; None where it is unknown or would mean success."""
     if not state.process.status:
         return None
     return 128 - state.process.status if state.process.status < 0 else state.process.status

@@ -16,7 +16,7 @@ class Lag(NamedTuple):
 
 
 def compare(states: Sequence[RankState]) -> dict[int, Lag]:
-    """For the ranks whose counts are known."""
+    """Returns the lags of the ranks whose counts are known."""
     counted = [state for state in states if state.groups.counts]
     if not counted:
         return {}

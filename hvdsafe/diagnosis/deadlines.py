@@ -33,14 +33,16 @@ def quiet_for(job: Job) -> float:
 
 
 def has_outlived_its_link(job: Job, lost: RankState, synced_at: float) -> bool:
-    """Collectives went on after its monitor fell silent."""
+    """Returns whether collectives went on after its monitor fell silent."""
     # A collective that is only queued seems to finish without the lost rank, but not for long.
     margin = max(job.limits.silence, job.limits.timeout / 2 if lost.groups.is_queued else 0.0)
     return synced_at > lost.seen_at + margin or (lost.seen_at == NEVER and synced_at > NEVER)
 
 
 def _is_excused(job: Job, lost: RankState) -> bool:
-    """It has said that it goes on without a monitor, or was last seen in a section whose limit has not run out."""
+    """Returns whether it has said that it goes on without a monitor, or was last seen in a section whose limit has not
+    run out.
+    """
     return lost.process.is_unwatched or lost.limit.excused_until > job.now
 
 
@@ -83,7 +85,7 @@ def quiet_limit(job: Job) -> tuple[float, str]:
 
 
 def _all_wait_in_different_places(job: Job) -> bool:
-    """Then none is still loading or compiling, which is what startup_timeout is for."""
+    # Then none is still loading or compiling, which is what startup_timeout is for.
     waiting = [state for state in job.having(Role.WAITING) if state.phase is Phase.RUNNING and not state.work.among]
     return len(waiting) == len(job.states) and blame_mismatch(job, waiting) is not None
 
@@ -111,7 +113,7 @@ def _is_leaving(state: RankState) -> bool:
 
 
 def _is_before_init(state: RankState) -> bool:
-    """That may be its first, or the next after a shutdown."""
+    # That may be its first, or the next after a shutdown.
     return state.phase is Phase.LOADING or (state.phase is Phase.RUNNING and state.process.left_at > NEVER)
 
 
@@ -149,7 +151,7 @@ def hard_deadline(job: Job) -> Verdict | None:
 
 
 def blame_for_deadline(job: Job, candidates: Sequence[RankState], why: str, waited: float) -> Verdict:
-    """A rank that misses a deadline may be stuck, or may only be late."""
+    # A rank that misses a deadline may be stuck, or may only be late.
     verdict = blame(job, candidates, why)
     if verdict.cause is Cause.STUCK:
         blamed = set(verdict.culprits)
@@ -179,7 +181,10 @@ def still_working(busy: Sequence[RankState]) -> str:
 
 
 def wind_down(job: Job, interrupted: RankState) -> Verdict | None:
-    """After Ctrl-C or SIGTERM, ranks may save their work. What then stays behind is ended without blame."""
+    """Ends what stays behind after a signal.
+
+    After Ctrl-C or SIGTERM, ranks may save their work. What then stays behind is ended without blame.
+    """
     working = job.having(Role.ON_ITS_OWN, Role.UNDECIDED)
     can_only_wait = not working and job.having(Role.WAITING)
     limit = _WIND_DOWN_WAITING if can_only_wait else min(_WIND_DOWN, job.limits.timeout, job.limits.exit_timeout)

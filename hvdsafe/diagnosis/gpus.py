@@ -48,7 +48,7 @@ class Finding(NamedTuple):
 
 
 def finding_of(evidence: Evidence) -> Finding:
-    """The strongest evidence decides. An idle context says nothing of a busy one."""
+    # The strongest evidence decides. An idle context says nothing of a busy one.
     busy = [context for context in evidence.contexts if context.state is not ContextState.IDLE]
     states, streams = {context.state for context in busy}, {context.compute for context in busy}
     kernels = [kernel.name for kernel in evidence.kernels]
@@ -177,7 +177,7 @@ def _suspect(verdict: Verdict, ranks: set[int], reason: str) -> Verdict:
 
 
 def worth_a_dump(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> list[int]:
-    """The ranks whose running kernel would decide or explain this verdict, which has been judged."""
+    """Returns the ranks whose running kernel would decide or explain this verdict, which has been judged."""
     if verdict.cause is Cause.GPU_ERROR:
         return list(verdict.culprits)
     found = _Findings(job, evidence)

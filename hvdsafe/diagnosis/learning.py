@@ -38,7 +38,7 @@ class Timings:
             self.known[kind] = Timing(before.runs + runs, max(before.longest, quiet))
 
     def limit(self, kind: str, fixed: float) -> tuple[float, str] | None:
-        """The learned limit and how it came about, or None where the fixed one holds."""
+        """Returns the learned limit and how it came about, or None where the fixed one holds."""
         runs, longest = self.known.get(kind, Timing())
         limit = max(FLOOR, MARGIN * longest)
         if runs < ENOUGH_RUNS or limit >= fixed:

@@ -14,7 +14,7 @@ class LivenessTracker:
         self._failed_sensor = ""
 
     def note_work(self, at: float, finding: Finding) -> None:
-        """A finding of BLOCKED starts the time anew without claiming any work, as a new phase does."""
+        """Notes work. A finding of BLOCKED starts the time anew without claiming any work, as a new phase does."""
         self._failed_sensor = finding.failed_sensor or self._failed_sensor
         if finding.waiting is Waiting.ADVANCING:
             self._advanced_at = max(self._advanced_at, at)
@@ -33,7 +33,7 @@ class LivenessTracker:
         self._advanced_at += seconds
 
     def liveness(self, now: float, stalled_since: float, is_declared: bool, spins: bool, hold: float) -> Liveness:
-        """Work is seen only now and then, so its kind stands for `hold` seconds after that."""
+        """Returns the verdict. Work is seen only now and then, so its kind stands for `hold` seconds after that."""
         work = self._last_work if self.alive_at > stalled_since else Finding(Waiting.BLOCKED)
         was_seen_waiting = self._examined_at > max(stalled_since, self.alive_at)
         waiting = work.waiting if now - self.alive_at < hold else Waiting.BLOCKED

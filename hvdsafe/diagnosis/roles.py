@@ -89,7 +89,7 @@ class Job:
         return Role.ON_ITS_OWN
 
     def _role_by_counts(self, state: RankState) -> Role | None:
-        """For waits that no hook sees, such as those in native code or for the GPU."""
+        """Finds the role in waits that no hook sees, such as those in native code or for the GPU."""
         lag, work = self.lags.get(state.rank), state.work
         is_plain = work.doing in (Doing.COLLECTIVE, Doing.VOTE, Doing.INPUT) and not work.background
         if lag is None or is_plain:
@@ -104,14 +104,14 @@ class Job:
 
 
 def _current_warning(states: Sequence[RankState]) -> Inspector:
-    """A warning is dated when it is read. If no rank had been waiting by then, it is about a step that is over."""
+    # A warning is dated when it is read. If no rank had been waiting by then, it is about a step that is over.
     warning = max((state.inspector for state in states), key=lambda inspector: inspector.stall_at)
     began = [state.work.since for state in states if state.work.collective]
     return warning if any(since <= warning.stall_at - _SHORTEST_STALL for since in began) else Inspector()
 
 
 def how_far(state: RankState) -> str:
-    """In the program's own numbers where they are known."""
+    """Returns its position, in the program's own numbers where they are known."""
     pace = state.pace
     if pace.position or not pace.counts_calls:
         return pace.position or f"step {pace.step}"
@@ -119,7 +119,7 @@ def how_far(state: RankState) -> str:
 
 
 def describe(state: RankState) -> str:
-    """What a rank is in, to follow the word "in"."""
+    """Returns what a rank is in, to follow the word "in"."""
     if state.phase is Phase.LOADING:
         return "start-up, before init"
     if state.phase is Phase.INIT:

@@ -56,10 +56,8 @@ class SlowSpells:
         return change
 
     def _patience(self, change: Change) -> float:
-        """In units of warn_after. A rank is named on a whole window's evidence, and the rest waits for that.
-
-        Each further spell must last longer, so that a job whose batches drift does not warn all night.
-        """
+        # In units of warn_after. A rank is named on a whole window's evidence, and the rest waits for that. Each
+        # further spell must last longer, so that a job whose batches drift does not warn all night.
         first = 0.0 if change.is_slow and change.ranks else 0.5
         return first + (min(2**self._spells - 1, _LONGEST_PATIENCE) if change.is_slow else 0)
 

@@ -53,7 +53,7 @@ class OwnTime(NamedTuple):
 
 
 def splits_of(states: Sequence[RankState]) -> list[Split] | None:
-    """None unless all ranks are stepping, and in time with each other."""
+    """Returns None unless all ranks are stepping, and in time with each other."""
     splits = [state.pace.split for state in states if state.pace.split is not None]
     usual = [split.total.usual for split in splits]
     return splits if len(splits) == len(states) and 0 < max(usual) <= _SAME_PACE * min(usual) else None
@@ -68,7 +68,7 @@ def _middle(spreads: Sequence[Spread]) -> Spread:
 
 
 def _sum(one: Spread, other: Spread) -> Spread:
-    """Chance seldom moves both to their bounds at once."""
+    # Chance seldom moves both to their bounds at once.
     usual = one.usual + other.usual
     below = math.hypot(one.usual - one.low, other.usual - other.low)
     above = math.hypot(one.high - one.usual, other.high - other.usual)
@@ -76,7 +76,10 @@ def _sum(one: Spread, other: Spread) -> Spread:
 
 
 def _stretches(splits: Sequence[Split]) -> list[float]:
-    """How much longer CPU work takes for want of a core. To stretch only some ranks would make those look slow."""
+    """Returns how much longer CPU work takes for want of a core.
+
+    To stretch only some ranks would make those look slow.
+    """
     is_known = all(split.cores_used for split in splits)
     return [1 + split.cores_lacking / split.cores_used if is_known else 1.0 for split in splits]
 
@@ -154,7 +157,7 @@ def _reason(slow: RankState, peer: RankState, own: OwnTime, peers_own: OwnTime, 
 
 
 def slowdown(states: Sequence[RankState], before: float, now: float) -> str:
-    """The headline for a job whose steps have become longer, where `find` names nobody."""
+    """Returns the headline for a job whose steps have become longer, where `find` names nobody."""
     headline = (
         f"the job has slowed: a step takes {step_duration(now)} and took {step_duration(before)}, which costs "
         f"{1 - before / now:.0%} of the throughput. No rank can be shown to be the cause."

@@ -18,19 +18,19 @@ def symbols(thread: NativeThread) -> str:
 
 
 def is_idle(native: NativeThread) -> bool:
-    """A pool's thread that waits for work, or a library's housekeeping."""
+    """Returns whether it is a pool's thread that waits for work, or a library's housekeeping."""
     is_waiting = Signature.IDLE_LOOP.is_in(symbols(native)) or _IDLE_IN_SYSTEM_LIBRARY.search(symbols(native))
     return bool(is_waiting) and not native.main and not is_executing(native)
 
 
 def is_idle_in_python(thread: PythonThread) -> bool:
-    """A library's thread that sleeps in one of Python's own waits."""
+    """Returns whether it is a library's thread that sleeps in one of Python's own waits."""
     is_librarys = not thread.main and not any(is_users(frame.file) for frame in thread.frames)
     return is_librarys and bool(thread.frames) and bool(_PYTHON_WAIT.search(thread.frames[-1].file))
 
 
 def awaits_work(child: Child) -> bool:
-    """A pool's or loader's worker that has nothing to do, or one of multiprocessing's servers."""
+    """Returns whether it is a pool's or loader's worker that has nothing to do, or one of multiprocessing's servers."""
     files = [frame.file for frame in child.frames if not frame.file.endswith("/selectors.py")]
     return bool(files) and bool(_WORK_QUEUE.search(files[-1]))
 

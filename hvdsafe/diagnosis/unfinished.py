@@ -69,7 +69,7 @@ class UnfinishedWork:
         return Unfinished("") if is_undecided else found
 
     def _is_writing(self, now: float, state: RankState, worker: LateWorker) -> bool:
-        """Once Python is done, a thread of the rank has nothing to prepare between two writes."""
+        # Once Python is done, a thread of the rank has nothing to prepare between two writes.
         is_done = state.phase is Phase.FINALIZING and worker.kind is not Kind.CHILD
         return now - self._wrote_at.get(worker.id, NEVER) < (FIRST_LOOK if is_done else self._pause)
 

@@ -23,7 +23,7 @@ class Notice(enum.Enum):
 
 
 def awaited(job: Job) -> tuple[int, ...]:
-    """The ranks that keep others waiting right now."""
+    """Returns the ranks that keep others waiting right now."""
     if not job.having(Role.WAITING, Role.FINISHED):
         return ()
     stopped = [state for state in job.present if state.stopped]
@@ -81,7 +81,7 @@ def sensor_warnings(job: Job) -> dict[Notice, str]:
 
 
 def backend_timeout_warnings(job: Job) -> dict[Notice, str]:
-    """Nearly every job's is shorter than busy_timeout, so that is said only once a rank is about to run into it."""
+    # Nearly every job's is shorter than busy_timeout, so that is said only once a rank is about to run into it.
     limit = min(state.groups.wait_limit for state in job.states)
     waited = max((job.now - state.work.since for state in job.having(Role.WAITING)), default=0.0)
     if limit < job.limits.timeout < float("inf"):

@@ -110,7 +110,7 @@ def _relevance(worker: Worker, sample: Sample) -> Relevance:
 
 
 def _is_polled_for(new: Worker, sample: Sample) -> bool:
-    """A thread that polls, or waits for a child or a pipe, does not say for which. It is one that it has started."""
+    # A thread that polls, or waits for a child or a pipe, does not say for which. It is one that it has started.
     awaited = [worker for worker in sample.workers if worker.is_training or worker.id in sample.awaited.ids]
     if new.kind is Kind.CHILD:
         starters = [worker for worker in awaited if worker.id == new.started_by]
@@ -201,7 +201,7 @@ def _data_written(done: Counters) -> float:
 
 
 def _may_use_sockets(worker: Worker, relevance: Relevance, sample: Sample) -> bool:
-    """The kernel counts by the socket, and does not say which thread uses it."""
+    # The kernel counts by the socket, and does not say which thread uses it.
     if worker.kind in (Kind.CHILD, Kind.SERVER):
         return True
     sleeps_on_one = worker.sleep in (Sleep.SOCKET, Sleep.POLL)

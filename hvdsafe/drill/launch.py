@@ -34,7 +34,10 @@ _LOCAL_MPI = {
 
 
 def beside_python(program: str) -> str | None:
-    """The one of this Python's environment comes first, since that is the MPI that Horovod was built with."""
+    """Finds a program.
+
+    The one of this Python's environment comes first, since that is the MPI that Horovod was built with.
+    """
     return shutil.which(program, path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]))
 
 
@@ -112,7 +115,7 @@ class Launch:
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def processes(self) -> list[psutil.Process]:
-        """All on this host that descend from this launch."""
+        """Returns all on this host that descend from this launch."""
         found = []
         for process in psutil.process_iter():
             with debug.ignoring(psutil.Error):

@@ -36,7 +36,7 @@ def make(
     hosts: Iterable[str] = (),
     **details: object,
 ) -> JobEvent:
-    """A chat shows only `text`, so that names the job and the hosts too."""
+    # A chat shows only `text`, so that names the job and the hosts too.
     named_hosts = sorted(set(filter(None, hosts)))
     where = f", on {', '.join(named_hosts[:4])}{', ...' if named_hosts[4:] else ''}" if named_hosts else ""
     return {

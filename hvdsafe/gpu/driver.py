@@ -67,7 +67,7 @@ class Driver:
 
     @classmethod
     def loaded(cls) -> Driver | None:
-        """The driver, if something else in this process has loaded it."""
+        """Returns the driver, if something else in this process has loaded it."""
         try:
             return cls(ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD))
         except OSError:
@@ -81,7 +81,7 @@ class Driver:
         return self._call_unchecked("cuDeviceGetCount", byref(c_int())) == 0
 
     def active_devices(self) -> dict[int, int]:
-        """Ordinal to handle, for each device whose primary context exists."""
+        """Maps the ordinal to the handle, for each device whose primary context exists."""
         count = c_int()
         if self._call_unchecked("cuDeviceGetCount", byref(count)) != 0:
             return {}  # CUDA is not initialised
@@ -101,7 +101,7 @@ class Driver:
 
     @contextlib.contextmanager
     def current_context(self, device: int) -> Iterator[c_void_p]:
-        """Only for active devices, since retaining creates a context, and only on threads of the probe's own."""
+        # Only for active devices, since retaining creates a context, and only on threads of the probe's own.
         context = c_void_p()
         self._call("cuDevicePrimaryCtxRetain", byref(context), device)
         try:
@@ -115,7 +115,7 @@ class Driver:
 
     @contextlib.contextmanager
     def event_after(self, context: c_void_p | None) -> Iterator[c_void_p]:
-        """An event behind all the work of `context`, or with None behind that of the default stream."""
+        """Returns an event behind all the work of `context`, or with None behind that of the default stream."""
         event = c_void_p()
         self._call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
         try:

@@ -76,7 +76,7 @@ class _Dump:
         return self._elf.get_section(section["sh_link"])
 
     def _handle_of_owner(self, section: Any) -> int:
-        """A section belongs to one entry of its parent's table."""
+        # A section belongs to one entry of its parent's table.
         table = self._parent(section)
         start = table["sh_offset"] + section["sh_info"] * (table["sh_entsize"] or _HANDLE_SIZE)
         return int.from_bytes(self._bytes(start, _HANDLE_SIZE), "little")
@@ -89,7 +89,7 @@ class _Dump:
         return [_Grid(table["sh_info"], *entry) for table in tables for entry in self._entries(table, _GRID)]
 
     def faulted(self) -> set[tuple[int, int]]:
-        """Each grid in which a warp or a thread has hit an error, as its device and id."""
+        """Returns each grid in which a warp or a thread has hit an error, as its device and id."""
         warps = self._tables_with(_WARPS, _WARP_HAS_ERROR)
         warps = warps or list(map(self._parent, self._tables_with(_LANES, _LANE_EXCEPTION)))
         return {(self._parent(self._parent(table))["sh_info"], self._handle_of_owner(table)) for table in warps}
@@ -105,7 +105,7 @@ class _Dump:
 
 
 def kernels_in(path: str) -> list[Kernel]:
-    """Those that have faulted, or else those that run. Raises DumpError, and nothing else."""
+    """Returns those that have faulted, or else those that run. Raises DumpError, and nothing else."""
     try:
         with open(path, "rb") as file:
             dump = _Dump(file)

@@ -38,7 +38,7 @@ def is_gpu_fault(line: str) -> bool:
 
 
 def may_be_fatal(line: str) -> bool:
-    """An allocator that ran out of memory and carried on does not count."""
+    # An allocator that ran out of memory and carried on does not count.
     if _HARMLESS.search(line):
         return False
     is_library_error = _LIBRARY_ERROR.search(line) and "OUT_OF_MEMORY" not in line

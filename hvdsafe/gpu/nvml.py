@@ -50,7 +50,7 @@ class Gpu:
             self._query("nvmlDeviceRegisterEvents", pynvml.nvmlEventTypeXidCriticalError, self._events)
 
     def _ask(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """None where NVML will not say: under MIG, without permission, on an old driver."""
+        """Returns None where NVML will not say: under MIG, without permission, on an old driver."""
         try:
             answer = function(*arguments)
         except pynvml.NVMLError as error:
@@ -100,7 +100,10 @@ def _count_idle_gpus() -> int:
 
 
 def _the_ranks_own(samples: list[GpuSample], troubled: str) -> GpuSample:
-    """TensorFlow opens a context on every visible GPU. The rank's is the one in trouble, or where it holds most."""
+    """Picks the sample of the GPU that the rank computes on. TensorFlow opens a context on every visible one.
+
+    The rank's is the one in trouble, or where it holds most.
+    """
 
     def claim(sample: GpuSample) -> tuple[bool, bool, int]:
         return sample.pci == troubled, sample.lost, sum(holder.mib for holder in sample.holders if holder.is_own)

@@ -77,7 +77,7 @@ class Probe:
         self._lock = threading.Lock()
 
     def pci_bus_ids(self, seconds: float) -> list[str]:
-        """Of the devices in use. This reads the driver's tables and does not touch a GPU."""
+        """Returns those of the devices in use. This reads the driver's tables and does not touch a GPU."""
         driver = self._load()
         if driver is None:
             return []
@@ -85,7 +85,7 @@ class Probe:
         return threads.result_within(task.future, seconds) or []
 
     def run(self, seconds: float, compute_stream: StreamWait | None = None) -> list[Context]:
-        """One finding for each active context, after `seconds` at most, and a moment for the streams."""
+        """Returns one finding for each active context, after `seconds` at most, and a moment for the streams."""
         driver = self._load()
         if driver is None:
             return []
@@ -106,7 +106,7 @@ class Probe:
         return [_finding(ordinal, devices[ordinal][1], *waits[ordinal], streams.get(ordinal)) for ordinal in devices]
 
     def _look_at_streams(self, ordinals: list[int], wait: StreamWait, seconds: float) -> dict[int, _Task[None]]:
-        """They come first, because waiting for a whole context can block the driver for other threads."""
+        # They come first, because waiting for a whole context can block the driver for other threads.
         streams = {ordinal: self._start(f"stream-{ordinal}", partial(wait, ordinal))[0] for ordinal in ordinals}
         budget = _Budget(min(seconds, 2 * _DRAINING))
         for task in streams.values():
@@ -114,7 +114,7 @@ class Probe:
         return streams
 
     def wait_for_default_stream(self, ordinal: int, progress: Progress) -> None:
-        """A `StreamWait` for frameworks that compute on the default stream or on blocking streams."""
+        """Is a `StreamWait` for frameworks that compute on the default stream or on blocking streams."""
         driver = self._load()
         if driver is not None:
             with driver.current_context(driver.active_devices()[ordinal]), driver.event_after(None) as event:
@@ -149,7 +149,7 @@ class Probe:
 
 
 def _devices_of(driver: Driver) -> dict[int, tuple[int, str]]:
-    """The handle and the PCI id of each ordinal."""
+    """Returns the handle and the PCI id of each ordinal."""
     return {ordinal: (handle, driver.pci_bus_id(handle)) for ordinal, handle in driver.active_devices().items()}
 
 

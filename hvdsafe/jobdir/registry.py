@@ -26,7 +26,7 @@ def unregister(folder: Path) -> None:
 
 
 def folders() -> list[Path]:
-    """Of the owner's jobs that have not been seen to end, the newest last."""
+    """Returns the folders of the owner's jobs that have not been seen to end, the newest last."""
     jobs = []
     for path in _home().glob("*.json"):
         with debug.ignoring(FileError):

@@ -55,7 +55,7 @@ def clear(folder: Path) -> None:
 
 
 def ask(folder: Path, kind: Kind, seconds: float) -> dict[str, Any] | None:
-    """The job's answer, or None if none came in time."""
+    """Returns the job's answer, or None if none came in time."""
     asked = Request(kind, os.urandom(6).hex())
     request, answer = asked.path_in(folder), asked.answer_in(folder)
     deadline = time.monotonic() + seconds

@@ -42,7 +42,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path, fields: Mapping[str, type]) -> dict[str, Any]:
-    """A file of hvdsafe's that has these fields. Anything else raises a FileError that says what is wrong."""
+    """Returns a file of hvdsafe's that has these fields. Anything else raises a FileError that says what is wrong."""
     try:
         if path.stat().st_size > MAX_FILE_SIZE:
             raise FileError(f"{path} is larger than {MAX_FILE_SIZE >> 20} MiB, so it is no file of hvdsafe's.")
@@ -90,14 +90,14 @@ class JobFolder:
                 self.base.rmdir()
 
     def _is_claimed(self, since: float) -> bool:
-        """An older claim is that of an earlier launch whose folder had the same name."""
+        # An older claim is that of an earlier launch whose folder had the same name.
         try:
             return (self.path / _CLAIM).stat().st_mtime >= since
         except OSError:
             return False
 
     def claim(self, since: float) -> bool:
-        """False if another monitor, cut off from this one, is writing this job's report."""
+        """Returns False if another monitor, cut off from this one, is writing this job's report."""
         try:
             self.create()
             if (self.path / _CLAIM).exists() and not self._is_claimed(since):

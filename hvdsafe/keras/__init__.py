@@ -15,7 +15,7 @@ __all__ = ["evaluate", "fit"]
 def fit(
     model: Any, batches: Any = None, *arguments: Any, until: str = "shortest", filler: Any = None, **keywords: Any
 ) -> Any:
-    """`model.fit` on this rank's shard. All ranks take the same steps, stop together and get the same History.
+    """Runs `model.fit` on this rank's shard. All ranks take the same steps, stop together and get the same History.
 
     Args:
         model: A compiled Keras model.
@@ -33,7 +33,7 @@ def fit(
 def evaluate(
     model: Any, batches: Any = None, *arguments: Any, until: str = "longest", filler: Any = None, **keywords: Any
 ) -> Any:
-    """`model.evaluate` over the shards of all ranks.
+    """Runs `model.evaluate` over the shards of all ranks.
 
     The arguments are as for `fit`, followed by those of `model.evaluate`. `return_dict` is true by default.
     """

@@ -96,7 +96,7 @@ class AgreedEpochs:
             self._batch = next(self._batches, _END)
 
     def run_execution(self) -> dict[str, Any]:
-        """What Keras's train or test function does: up to `steps_per_execution` steps."""
+        """Does what Keras's train or test function does: up to `steps_per_execution` steps."""
         if self.is_empty_step:
             return self._logs
         self._run_step()
@@ -152,7 +152,7 @@ class AgreedEpochs:
             self._logs.update(dict.fromkeys(self._logs, math.nan))
 
     def agree_on_stopping(self) -> None:
-        """After the callbacks have seen the end of an epoch."""
+        """Votes on stopping, after the callbacks have seen the end of an epoch."""
         agreed = voting.agree(not self._shard.has_run_dry, stop=self._model.stop_training)
         is_short = bool(agreed.out_of_data) and not (self._uses_all and agreed.any_data)
         if agreed.stops:

@@ -56,7 +56,7 @@ def _by_name(method: Any, model: Any, arguments: tuple[Any, ...], keywords: dict
 
 
 def _split(model: Any, given: dict[str, Any]) -> tuple[Any, Any]:
-    """(x, y, sample_weight) for training, and the same or None for validation."""
+    """Returns (x, y, sample_weight) for training, and the same or None for validation."""
     data, held_out = (given["x"], given["y"], given["sample_weight"]), given["validation_data"]
     if held_out is None:
         share = given["validation_split"]
@@ -69,7 +69,7 @@ def _split(model: Any, given: dict[str, Any]) -> tuple[Any, Any]:
 
 
 def _holds_batches(model: Any, items: list[Any] | tuple[Any, ...]) -> bool:
-    """Or else it is (x, y) or (x, y, sample_weight). A batch without targets is of no use to a compiled loss."""
+    # Or else it is (x, y) or (x, y, sample_weight). A batch without targets is of no use to a compiled loss.
     is_bare = any(is_array(item) or isinstance(item, dict) for item in items)
     return not (len(items) in (2, 3) and is_bare and (isinstance(items, tuple) or model.loss))
 
@@ -125,7 +125,7 @@ class _Callbacks(tf.keras.callbacks.CallbackList):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def _driven_by(model: Any, train: AgreedEpochs | None, test: AgreedEpochs | None) -> Iterator[None]:
-    """What a callback does with the model and other data, perhaps on one rank alone, stays plain Keras."""
+    # What a callback does with the model and other data, perhaps on one rank alone, stays plain Keras.
     get_data_handler, own_evaluate = data_adapter.get_data_handler, model.evaluate
 
     def choose_handler(*arguments: Any, **keywords: Any) -> Any:
@@ -133,7 +133,7 @@ def _driven_by(model: Any, train: AgreedEpochs | None, test: AgreedEpochs | None
         return x if isinstance(x, AgreedEpochs) else get_data_handler(*arguments, **keywords)
 
     def choose_evaluate(*arguments: Any, **keywords: Any) -> Any:
-        """A subclass's own `evaluate` could do nothing with our stand-in for the data."""
+        # A subclass's own `evaluate` could do nothing with our stand-in for the data.
         if isinstance(keywords.get("x"), AgreedEpochs):
             return tf.keras.Model.evaluate(model, *arguments, **keywords)
         return own_evaluate(*arguments, **keywords)

@@ -90,7 +90,7 @@ def _merge(metric: Any, name: str) -> None:
 
 @contextlib.contextmanager
 def checking(model: Any) -> Iterator[None]:
-    """For the first step. Notes what each metric of the program's own is given, and then tries it on the like."""
+    """Notes in the first step what each metric of the program's own is given, and then tries it on the like."""
     given: dict[int, Any] = {}
 
     def get_attribute(metric: Any, name: str) -> Any:

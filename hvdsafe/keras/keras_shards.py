@@ -23,7 +23,7 @@ def is_array(value: object) -> bool:
 
 
 def _is_list_of_inputs(x: Any, settings: dict[str, Any]) -> bool:
-    """Or else a list of arrays is a list of batches."""
+    # Or else a list of arrays is a list of batches.
     if not isinstance(x, (list, tuple)) or not x or not all(map(is_array, x)):
         return False
     has_several_inputs = len(getattr(settings["model"], "inputs", None) or ()) > 1
@@ -31,10 +31,8 @@ def _is_list_of_inputs(x: Any, settings: dict[str, Any]) -> bool:
 
 
 def _keeping_errors(batches: Iterator[Any], errors: list[Exception]) -> Iterator[Any]:
-    """Keras reads a generator through tf.data, which would turn the program's exception into one of its own.
-
-    This must not refer to the shard: Python cannot free a cycle that passes through tf.data.
-    """
+    # Keras reads a generator through tf.data, which would turn the program's exception into one of its own. This must
+    # not refer to the shard: Python cannot free a cycle that passes through tf.data.
     try:
         for batch in batches:  # noqa: UP028 - `yield from` would close the program's generator
             yield batch

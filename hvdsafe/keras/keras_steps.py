@@ -17,7 +17,7 @@ _ABSENT = object()
 
 @contextlib.contextmanager
 def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Past `setattr`, by which Keras would track the values as parts of the model."""
+    # Past `setattr`, by which Keras would track the values as parts of the model.
     before = {name: vars(owner).get(name, _ABSENT) for name in attributes}
     vars(owner).update(attributes)
     try:
@@ -101,7 +101,7 @@ class Step:
 
     @contextlib.contextmanager
     def _weighting_gradients(self) -> Iterator[None]:
-        """Every way to compute a loss ends in a tape, and Horovod averages only what that has returned."""
+        # Every way to compute a loss ends in a tape, and Horovod averages only what that has returned.
         plain = tf.GradientTape.gradient
 
         def gradient(tape: Any, target: Any, sources: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -132,10 +132,8 @@ class Step:
         return tf.math.multiply_no_nan(gradient, weight)
 
     def run_filler(self, batch: Any) -> None:
-        """A filler must count neither in the metrics nor in batch statistics.
-
-        Other state, such as a counter of steps, must advance as it does on the ranks that have data.
-        """
+        # A filler must count neither in the metrics nor in batch statistics. Other state, such as a counter of steps,
+        # must advance as it does on the ranks that have data.
         model = self._model
         normalizing = [layer for layer in model._flatten_layers() if hasattr(layer, "moving_mean")]
         statistics = [variable for layer in normalizing for variable in layer.variables if not variable.trainable]

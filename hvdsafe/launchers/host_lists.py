@@ -50,7 +50,7 @@ class HostList(NamedTuple):
         return self.option.name in _FILE
 
     def slots(self, most_on_a_host: int) -> dict[str, int]:
-        """Where the list does not tell, a host is trusted with as many ranks as any has run."""
+        # Where the list does not tell, a host is trusted with as many ranks as any has run.
         slots = {}
         by_host: dict[str, list[int | None]] = {}
         for entry in self.entries:
@@ -79,7 +79,10 @@ class HostList(NamedTuple):
 
 
 def find(command: Sequence[str]) -> HostList | None:
-    """None if the command names no hosts. Raises CannotLeaveOut if it does in a way that must not be changed."""
+    """Returns None if the command names no hosts.
+
+    Raises CannotLeaveOut if it does in a way that must not be changed.
+    """
     options = _launcher_options(command)
     lists = [option for option in options if option.name in _LIST | _FILE]
     if not lists:
@@ -102,7 +105,7 @@ def _is_launcher(word: str) -> bool:
 
 
 def _launcher_options(command: Sequence[str]) -> list[Option]:
-    """Those up to the program, whose own options may have the same names."""
+    """Returns those up to the program, whose own options may have the same names."""
     place = next((index + 1 for index, word in enumerate(command) if _is_launcher(word)), len(command))
     options = []
     while place + 1 < len(command) and command[place].startswith("-") and command[place] != "--":
@@ -132,7 +135,7 @@ def _lines(path: str) -> list[str]:
 
 
 def _entry(text: str) -> Entry:
-    """Open MPI and Horovod write `n1 slots=4` in a file, and all write `n1:4` elsewhere."""
+    # Open MPI and Horovod write `n1 slots=4` in a file, and all write `n1:4` elsewhere.
     content = text.lstrip("\ufeff").partition("#")[0].strip()
     if not content:
         return Entry(text, "", None)

@@ -48,13 +48,16 @@ class Mailbox:
 
 
 def _address_of_launcher() -> tuple[str, int] | None:
-    """Open MPI 3 to 5 all set this one of PMIx's variables."""
+    # Open MPI 3 to 5 all set this one of PMIx's variables.
     found = re.search(r";tcp4://([\d.]+):(\d+)$", os.environ.get("PMIX_SERVER_URI2", ""))
     return (found[1], int(found[2])) if found and "OMPI_COMM_WORLD_RANK" in os.environ else None
 
 
 def hold_until_closed(mailbox: int) -> None:
-    """The monitor's last act, once its rank is dead. A rank that has finished MPI has closed the connection itself.
+    """Holds the connection.
+
+    This is the monitor's last act, once its rank is dead. A rank that has finished MPI has closed the connection
+    itself.
 
     Raises OSError if the rank has sent none.
     """

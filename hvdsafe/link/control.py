@@ -53,7 +53,7 @@ class Control:
             self._send(True, request.id, answer)
 
     def receive(self, seconds: float = 0.0) -> Request | None:
-        """The next request, or None after an answer or a wait. Raises EOFError once the other side is gone."""
+        """Returns the next request, or None after an answer or a wait. Raises EOFError once the other side is gone."""
         if seconds and b"\n" not in self._unread:
             linux.pipe_events(self._connection.fileno(), seconds)
         line = self._next_line()

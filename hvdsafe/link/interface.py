@@ -16,14 +16,14 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     def leads(self, now: float) -> bool:
-        """Whether this monitor hears no superior."""
+        """Returns whether this monitor hears no superior."""
 
     @abc.abstractmethod
     def own_state(self) -> RankState: ...
 
     @abc.abstractmethod
     def states(self, now: float) -> list[RankState]:
-        """One for each rank. That of a rank that has never been heard of has no pid."""
+        """Returns one for each rank. That of a rank that has never been heard of has no pid."""
 
     @abc.abstractmethod
     def alarms(self) -> int:

@@ -128,7 +128,7 @@ class Node(Link):
         return self.roster.alarms
 
     def _relays(self, now: float) -> bool:
-        """A standby stays quiet while its group's hub does the work."""
+        # A standby stays quiet while its group's hub does the work.
         hub = topology.hubs_of(self.rank, self.size)[0]
         return not any(uplink.rank == hub and self._hears(uplink, now) for uplink in self._uplinks)
 

@@ -30,7 +30,7 @@ class LinkError(Exception):
 
 
 def local_addresses(interface: str | None) -> list[str]:
-    """Taken from the interfaces, never from the host's name, which often resolves to loopback."""
+    """Returns addresses taken from the interfaces, never from the host's name, which often resolves to loopback."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found = [
         (name, entry.address)

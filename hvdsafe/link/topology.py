@@ -32,5 +32,7 @@ def subordinates(rank: int, size: int) -> list[int]:
 
 
 def heartbeat_interval(timeout: float, size: int) -> float:
-    """Rare enough that the leader sees about 500 states a second, often enough to be well within `timeout`."""
+    """Returns a pause that is rare enough that the leader sees about 500 states a second, often enough to be well
+    within `timeout`.
+    """
     return max(0.1, min(timeout / 10, max(4.0, size / 500)))

@@ -99,7 +99,10 @@ for _name, _kind in _PARTS.items():
 
 
 def pack_state(state: RankState, now: float) -> PackedState:
-    """One flat object without the defaults. Times travel as ages, so that two hosts' clocks are never compared."""
+    """Returns one flat object without the defaults.
+
+    Times travel as ages, so that two hosts' clocks are never compared.
+    """
     packed = {}
     for name, field in _FIELDS.items():
         value = getattr(getattr(state, field.part) if field.part else state, name)

@@ -30,7 +30,7 @@ def _state_name(job: Job, state: RankState) -> str:
 
 
 def _without_progress(job: Job, state: RankState) -> float:
-    """Unlike the limits, this takes no notice of sections or signs of life."""
+    # Unlike the limits, this takes no notice of sections or signs of life.
     return job.now - max(state.pace.progress_at, state.pace.phase_at) if state.pid else 0.0
 
 

@@ -50,6 +50,8 @@ class Pacer:
         yield Wait(self.now() + seconds)
 
     def result_of(self, work: Future[T], seconds: float = FILE_LIMIT) -> Steps[T | None]:
-        """None if the work fails or is late: a hung file system or a blocked log must not keep the job from ending."""
+        """Returns None if the work fails or is late: a hung file system or a blocked log must not keep the job from
+        ending.
+        """
         yield Wait(self.now() + seconds, work.done)
         return work.result() if work.done() and work.exception() is None else None

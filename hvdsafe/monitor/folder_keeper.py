@@ -141,7 +141,10 @@ class FolderKeeper:
                 timings.save(Path(file), self._learned)
 
     def close(self, keeps_stall: bool) -> None:
-        """With `keeps_stall`, a snapshot stays if the rank has made no progress since it showed a stall."""
+        """Removes the files.
+
+        With `keeps_stall`, a snapshot stays if the rank has made no progress since it showed a stall.
+        """
         with self._lock:
             self._is_closed = True
             assignment, state = self._view()[:2]

@@ -177,7 +177,7 @@ class Monitor:
         return state
 
     def _share_receivers(self) -> None:
-        """Any monitor may have to send events, so one whose rank was given no receivers takes those of another."""
+        # Any monitor may have to send events, so one whose rank was given no receivers takes those of another.
         settings, options = self._assignment.settings, self._assignment.options
         own = Notify(options.notify, options.notify_command)
         self._node.share(own)
@@ -360,7 +360,7 @@ class Monitor:
 
 
 def _give_up(error: BaseException) -> NoReturn:
-    """A monitor that is partly broken could misjudge. The rank notices that it has gone, and starts another."""
+    # A monitor that is partly broken could misjudge. The rank notices that it has gone, and starts another.
     file, line = debug.place_of(error)
     say(f"internal error in a monitor: {error!r} at {file}:{line}")
     os._exit(os.EX_SOFTWARE)

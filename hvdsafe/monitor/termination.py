@@ -60,7 +60,7 @@ class Terminator:
         self._process, self._descriptors, self._descendants = process, descriptors, descendants
 
     def end(self, status: int, kills_descendants: bool) -> bool:
-        """False if the rank outlives SIGKILL, as in a wedged driver."""
+        """Returns False if the rank outlives SIGKILL, as in a wedged driver."""
         # Once the rank has gone, its children are no longer known as such.
         family = threads.run_within("family", _FAMILY_LIMIT, self._descendants.family) if kills_descendants else None
         switch = self._descriptors.exit_switch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import sys
 import time
@@ -11,6 +10,7 @@ from typing import Callable
 from hvdsafe.model.verdict import Abort
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug, threads
+from hvdsafe.util.functions import takes_an_argument
 from hvdsafe.util.text import say
 
 _callbacks: list[Callable[[Abort], object]] = []
@@ -21,7 +21,10 @@ def exist() -> bool:
 
 
 def run(abort: Abort, seconds: float) -> None:
-    """Side by side, so that one that hangs does not use up the time of the others. Then flushes the output."""
+    """Runs the callbacks side by side, so that one that hangs does not use up the time of the others.
+
+    Then flushes the output.
+    """
     deadline = time.monotonic() + seconds
     running = [(callback, threads.start("on-abort", _bind(callback, abort))) for callback in _callbacks]
     for callback, future in running:
@@ -31,16 +34,6 @@ def run(abort: Abort, seconds: float) -> None:
         elif future.exception():
             say(f"on_abort callback {name} raised {future.exception()!r} (pid {os.getpid()}).")
     threads.finishes(threads.start("flush", _flush), 0.2)
-
-
-def takes_an_argument(callback: Callable[..., object]) -> bool:
-    try:
-        parameters = inspect.signature(callback).parameters.values()
-    except (TypeError, ValueError) as error:
-        debug.ignored(error)
-        return False
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return any(given.kind in positional and given.default is given.empty for given in parameters)
 
 
 def _bind(callback: Callable[..., object], abort: Abort) -> Callable[[], object]:

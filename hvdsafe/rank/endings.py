@@ -26,7 +26,7 @@ class Listener(abc.ABC):
 
     @abc.abstractmethod
     def alert(self) -> None:
-        """A failure has been noted in the record."""
+        """Tells the monitor that a failure has been noted in the record."""
 
     @abc.abstractmethod
     def await_verdict(self) -> None: ...
@@ -44,7 +44,7 @@ def _kind_of(error: BaseException, text: str, listener: Listener) -> Failure:
 
 
 def _is_uncaught(error: BaseException) -> bool:
-    """Libraries call sys.excepthook, and set sys.last_value, for errors that they have handled."""
+    # Libraries call sys.excepthook, and set sys.last_value, for errors that they have handled.
     last: object = getattr(sys, "last_value", None)
     if error.__traceback__ is None or is_interactive() or id(error) != id(last):
         return False
@@ -63,7 +63,7 @@ def is_interactive() -> bool:
 
 
 def skips_mpi_finalize() -> bool:
-    """Whether the program has told mpi4py not to call it at exit. By default it does if it starts MPI."""
+    """Returns whether the program has told mpi4py not to call it at exit. By default it does if it starts MPI."""
     settings = getattr(sys.modules.get("mpi4py"), "rc", None)
     finalize = getattr(settings, "finalize", None)
     return (getattr(settings, "initialize", True) if finalize is None else finalize) in (False, "no")
@@ -112,7 +112,7 @@ class Endings:
 
     @staticmethod
     def _noting_status(real_exit: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
-        """An exit handler cannot learn the status, and the process may never get as far as showing it."""
+        # An exit handler cannot learn the status, and the process may never get as far as showing it.
 
         def exit(status: Any = None) -> NoReturn:
             note_exit_status(status)
@@ -134,7 +134,7 @@ class Endings:
         self._join_threads()
 
     def _note_caught_peer_error(self) -> None:
-        """A rank that catches the error of another's going, and then exits with a failure, is not the one to blame."""
+        # A rank that catches the error of another's going, and then exits with a failure, is not the one to blame.
         text = recorder.error_since_last_step()
         is_failing = recorder.exit_status() and recorder.facts.failure is Failure.NONE
         if is_failing and self._listener.is_peer_error(RuntimeError(text)):
@@ -148,10 +148,8 @@ class Endings:
 
 
 def finalize_mpi_before_hard_exit(listener: Listener) -> None:
-    """`hvd.shutdown(); os._exit(0)` is a clean end under plain Horovod, and how a multiprocessing worker ends.
-
-    With mpi4py owning MPI, nothing would finalize it there, and the launcher would fail the job.
-    """
+    # `hvd.shutdown(); os._exit(0)` is a clean end under plain Horovod, and how a multiprocessing worker ends. With
+    # mpi4py owning MPI, nothing would finalize it there, and the launcher would fail the job.
     real_exit, pid = os._exit, os.getpid()
 
     def _exit(status: int) -> NoReturn:
@@ -168,7 +166,7 @@ def finalize_mpi_before_hard_exit(listener: Listener) -> None:
 
 
 def _after_all_exit_handlers(action: Callable[[], None]) -> None:
-    """Handlers that were registered before ours run after it. But atexit drops each only after the last has run."""
+    # Handlers that were registered before ours run after it. But atexit drops each only after the last has run.
 
     class RunsWhenDropped:
         def __call__(self) -> None:

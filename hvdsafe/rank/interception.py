@@ -42,7 +42,7 @@ def _on_spawn(*_: Any, **__: Any) -> None:
 
 
 def _step_aside(problem: str) -> None:
-    """A process that never gets through init would be ended for that."""
+    # A process that never gets through init would be ended for that.
     if session.is_monitored():
         launcher.warn_once(f"this process is not protected. {problem}")
         session.stop_protection()

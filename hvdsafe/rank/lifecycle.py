@@ -111,7 +111,10 @@ def _is_installed(package: str) -> bool:
 
 
 def protect_at_once() -> bool:
-    """For `hvdsafe run`, which knows that this process is the rank. Returns whether it is protected."""
+    """Protects this process for `hvdsafe run`, which knows that this process is the rank.
+
+    Returns whether it is protected.
+    """
     interception.note_run_by_command()
     if horovodrun.is_elastic():
         if session.check_options(None, {}).enabled:
@@ -123,7 +126,7 @@ def protect_at_once() -> bool:
 
 
 def shutdown() -> None:
-    """`hvd.shutdown()` under the monitor's limits. MPI and process groups stay up. It also runs at exit."""
+    """Calls `hvd.shutdown()` under the monitor's limits. MPI and process groups stay up. It also runs at exit."""
     session.shut_down()
 
 

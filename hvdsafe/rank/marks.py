@@ -44,7 +44,7 @@ def _synchronize_step(notes: dict[str, object]) -> None:
 
 
 def section(name: str, *, timeout: object = None) -> contextlib._GeneratorContextManager[None]:
-    """A context manager and decorator that names a block.
+    """Returns a context manager and decorator that names a block.
 
     With `timeout`, that is the block's only limit, on this rank and on those that wait for it. It is a hard deadline.
     """

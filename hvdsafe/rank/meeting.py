@@ -74,7 +74,7 @@ class Meeting:
 
 
 def _network() -> str:
-    """The same for all processes that share a loopback interface."""
+    """Returns the same for all processes that share a loopback interface."""
     with debug.ignoring(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{socket.gethostname()} {boot.read(8)} {os.stat('/proc/self/ns/net').st_ino}"
     return socket.gethostname()

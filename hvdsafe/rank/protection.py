@@ -128,7 +128,7 @@ class Protection:
         self._undo.close()
 
     def forget_in_child(self) -> None:
-        """A forked child must not write to the record, or keep the launcher's pipes open through our descriptors."""
+        # A forked child must not write to the record, or keep the launcher's pipes open through our descriptors.
         self.is_active = False
         self._undo.pop_all()
         linux.remap(self._memory, None)
@@ -247,7 +247,7 @@ class Protection:
                             os.kill(self._monitor_pid, signal.SIGKILL)
 
     def _notice_closed_descriptors(self) -> None:
-        """Python would go on writing to their numbers, which the program's next files get."""
+        # Python would go on writing to their numbers, which the program's next files get.
         if self._signals.was_closed or not self._owned.is_intact(self._shared.dump):
             self._release_signals()
 

@@ -45,7 +45,10 @@ def keep_protected(script: str | None) -> None:
 
 
 def protected_command(path: Any, argv: Sequence[str], own_script: str | None) -> list[str] | None:
-    """The same under `hvdsafe run`, if it runs a script or module in this Python. Another may not have hvdsafe."""
+    """Returns the same under `hvdsafe run`, if it runs a script or module in this Python.
+
+    Another may not have hvdsafe.
+    """
     if own_script and os.path.samefile(path, own_script):
         return [sys.executable, *RUN, own_script, *argv[1:]]
     same_folder = os.path.dirname(os.path.abspath(path)) == os.path.dirname(sys.executable)  # so the same environment

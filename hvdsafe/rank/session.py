@@ -72,7 +72,7 @@ class Session(endings.Listener):
         return self._protection is not None and self._protection.is_active
 
     def is_helper_of_a_rank(self) -> bool:
-        """Other ranks that a rank starts are not, since it starts those before its own init."""
+        # Other ranks that a rank starts are not, since it starts those before its own init.
         return os.environ.get(_RANK_VARIABLE, str(os.getpid())) != str(os.getpid())
 
     # Options and protection.
@@ -173,7 +173,7 @@ class Session(endings.Listener):
         recorder.note_facts(phase=Phase.RUNNING)
 
     def _await_all_ranks(self, backend: Backend) -> None:
-        """The monitors of the last init can still see a rank that works before it comes. New ones could not."""
+        # The monitors of the last init can still see a rank that works before it comes. New ones could not.
         recorder.note_facts(phase=Phase.INIT, is_init_optional=False)
         try:
             backend.await_all_ranks(self.options)
@@ -220,7 +220,7 @@ class Session(endings.Listener):
             self._backend.shut_down()
 
     def _shut_down(self, real_shutdown: Callable[[], None]) -> None:
-        """Protection stays, to watch the exit."""
+        # Protection stays, to watch the exit.
         if self._protection is not None and self._protection.responder.wrapped_up.is_set():
             return  # the job is being ended, and this would only raise errors on the other ranks
         closing, self._channel = self._channel, None
@@ -246,7 +246,7 @@ class Session(endings.Listener):
             slot.enter(outer)
 
     def forget_in_child(self) -> None:
-        """A forked loader is not the rank."""
+        # A forked loader is not the rank.
         protection, self._protection = self._protection, None
         self._channel = self._unclosed = self._dump_places = None
         channel.use(None)
@@ -284,7 +284,7 @@ class Session(endings.Listener):
         self.fail_and_await_end(Failure.MISMATCH, problem)
 
     def _end_alone(self, problem: str) -> None:
-        """A missed deadline where there is no monitor."""
+        """Ends this rank for a missed deadline where there is no monitor."""
         if self.options.action == "warn":
             say(f"warning: {problem}.")
             return

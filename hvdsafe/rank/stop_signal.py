@@ -51,7 +51,7 @@ class StopSignal:
         self._arrivals.put(number)
 
     def _warn_while_training(self, counters: memoryview) -> None:
-        """The exit is too late for a job that runs into its time limit."""
+        # The exit is too late for a job that runs into its time limit.
         self._arrivals.get()
         # A program that is still starting may have yet to import the code that votes.
         while not stop_request.has_reader and not _is_training(counters):
@@ -72,7 +72,7 @@ class StopSignal:
             self._has_warned = True
 
     def _is_first_to_warn(self) -> bool:
-        """The signal may have reached any of the ranks, and with no vote they can agree only through a file."""
+        # The signal may have reached any of the ranks, and with no vote they can agree only through a file.
         try:
             if self.job_folder is not None:
                 (self.job_folder / _WARNED).touch(exist_ok=False)
@@ -89,7 +89,7 @@ def _is_training(counters: memoryview) -> bool:
 
 
 def _may_vote_later() -> bool:
-    """Whether the program's source has a vote, such as one at the end of an epoch that is still under way."""
+    """Returns whether the program's source has a vote, such as one at the end of an epoch that is still under way."""
     if "hvdsafe.keras" in sys.modules:
         return True
     for name, module in sys.modules.copy().items():

@@ -100,7 +100,7 @@ def frame_length(head: bytes) -> int:
 
 
 def unframe(raw: bytes) -> bytes | None:
-    """The payload, or None if the frame is torn. Untouched memory is a valid empty frame."""
+    """Returns the payload, or None if the frame is torn. Untouched memory is a valid empty frame."""
     checksum, length = _FRAME_HEAD.unpack_from(raw)
     payload = raw[FRAME_OVERHEAD : FRAME_OVERHEAD + length]
     return payload if len(payload) == length and zlib.crc32(payload) == checksum else None

@@ -106,7 +106,7 @@ class Stopwatch:
         self.due = 0
 
     def switch(self, current: Activity, following: Activity) -> None:
-        """For the owner's thread."""
+        """Charges the time so far to the current activity. It is for the owner's thread."""
         sample, now = self._sample, monotonic_ns()
         if sample is None:
             return
@@ -124,7 +124,7 @@ class Stopwatch:
             self.abandon()
 
     def count_as_compute(self, began_at: int) -> None:
-        """For the owner's thread, after a call that is no activity of its own."""
+        """Moves the time of a call that is no activity of its own to compute. It is for the owner's thread."""
         sample = self._sample
         if sample is not None:
             seconds = monotonic_ns() - max(began_at, sample.charged_at)
@@ -153,7 +153,7 @@ class Stopwatch:
         self._sample = self.owner = None
 
     def _can_anchor(self, activity: Activity) -> bool:
-        """Votes and barriers stand in where there are no reductions, as under plain MPI."""
+        # Votes and barriers stand in where there are no reductions, as under plain MPI.
         reduces = bool(activity.traits & layout.REDUCES)
         self._has_reduced |= reduces
         return reduces or (not self._has_reduced and bool(activity.traits & layout.COLLECTIVE))
@@ -168,7 +168,9 @@ class Stopwatch:
         self.due = sample.began_at + self._period
 
     def _bystanders(self) -> list[int]:
-        """The threads whose CPU time is not the step's: those of Horovod and hvdsafe, and the program's other ones."""
+        """Returns the threads whose CPU time is not the step's: those of Horovod and hvdsafe, and the program's other
+        ones.
+        """
         own = threading.get_ident()
         others = [thread for thread in threading.enumerate() if thread.ident != own and not threads.is_foreign(thread)]
         native_ids = {getattr(thread, "native_id", None) for thread in others}  # Python 3.7 does not know them

@@ -38,7 +38,7 @@ class CallObserver(abc.ABC):
 
     @abc.abstractmethod
     def note_submission(self, collective: str) -> None:
-        """A collective is being started whose wait comes later."""
+        """Notes that a collective is being started whose wait comes later."""
 
     @abc.abstractmethod
     def note_entry(self, slot: Slot, activity: Activity, arguments: tuple[Any, ...] = ()) -> None: ...
@@ -116,7 +116,7 @@ class Recorder:
         self.detach()
 
     def attach(self, memory: mmap.mmap | bytearray) -> None:
-        """The calling thread becomes the training thread."""
+        """Writes to `memory` from now on. The calling thread becomes the training thread."""
         self._lock = threading.RLock()
         self._memory = view = memoryview(memory)
         self.header = view[: layout.HEADER_SIZE].cast("Q")
@@ -136,11 +136,14 @@ class Recorder:
         self.attach(mmap.mmap(-1, layout.SIZE, mmap.MAP_PRIVATE))
 
     def hide_this_thread(self) -> None:
-        """Its calls are hvdsafe's own, and no progress of the program's."""
+        """Stops recording this thread. Its calls are hvdsafe's own, and no progress of the program's."""
         self.thread.slot = Slot(memoryview(bytearray(layout.SLOT_SIZE)))
 
     def note_pause(self, seconds: float) -> None:
-        """The framework may now sleep for this long, which is no hang. The next finished call ends the pause."""
+        """Notes a pause.
+
+        The framework may now sleep for this long, which is no hang. The next finished call ends the pause.
+        """
         header, now = self.header, monotonic_ns()
         left = header[layout.PAUSED_AT] + header[layout.PAUSE] - now
         header[layout.PAUSE], header[layout.PAUSED_AT] = max(int(seconds * 1e9), left), now
@@ -159,7 +162,7 @@ class Recorder:
             self._write(layout.FACTS, codec.encode(self.facts))
 
     def note_error(self, text: str) -> None:
-        """One that has left a framework's call, and that the program may catch."""
+        """Notes an error that has left a framework's call, and that the program may catch."""
         self.note_facts(last_error=text, reductions_before_error=self.total(layout.REDUCTIONS))
 
     def error_since_last_step(self) -> str:
@@ -181,7 +184,10 @@ class Recorder:
         return sum(words[word :: layout.SLOT_SIZE // words.itemsize])
 
     def note_members(self, packed_ranks: str) -> int:
-        """Of a process set. Returns their key, which is all that an activity has room for, and is never 0."""
+        """Notes the members of a process set.
+
+        Returns their key, which is all that an activity has room for, and is never 0.
+        """
         with self._lock:
             key = next(self._ids)
             self._members[str(key)] = packed_ranks

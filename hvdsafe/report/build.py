@@ -105,7 +105,7 @@ def group_stacks(evidence: Mapping[int, Evidence], first: set[int]) -> list[Stac
 
 
 def _without_our_frames(thread: PythonThread) -> tuple[PythonFrame, ...]:
-    """Ranks that poll in the same barrier are caught at different lines of it."""
+    # Ranks that poll in the same barrier are caught at different lines of it.
     return tuple(frame for frame in thread.frames if not is_ours(frame.file))
 
 

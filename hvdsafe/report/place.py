@@ -43,13 +43,13 @@ def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
 
 
 def hung_child(found: Evidence) -> Child | None:
-    """One that is in the user's code, and does not just wait for its next task."""
+    """Returns one that is in the user's code, and does not just wait for its next task."""
     working = [child for child in found.children if not stacks.awaits_work(child)]
     return next((child for child in working if any(is_users(frame.file) for frame in child.frames)), None)
 
 
 def main_blocker(state: RankState, found: Evidence) -> Blocker | None:
-    """What the end of the chain of waits is blocked on."""
+    """Returns what the end of the chain of waits is blocked on."""
     child = hung_child(found)
     if child is not None:
         return child.blocker
@@ -69,7 +69,7 @@ def _line(frame: PythonFrame | None) -> str:
 
 
 def _telling_frame(frames: Sequence[PythonFrame]) -> PythonFrame | None:
-    """The innermost frame of the user's, or else of a library above the frameworks, such as RETURNN."""
+    """Returns the innermost frame of the user's, or else of a library above the frameworks, such as RETURNN."""
 
     def is_above_frameworks(file: str) -> bool:
         return not (_FRAMEWORK_PATH.search(file) or _PYTHON_PATH.search(file) or is_ours(file))

@@ -87,7 +87,7 @@ def _job_line(report: Report) -> str:
 
 
 def _folded(text: str) -> list[str]:
-    """Between clauses where that is enough, so that a search of the log finds each of them whole."""
+    """Breaks lines between clauses where that is enough, so that a search of the log finds each of them whole."""
     room = _HEADLINE_WIDTH - len(_INDENT)
     lines: list[str] = []
     for part in re.split(r"(?<=;) (?![^(]*\))| (?=\([^(]*\)$)", text):

@@ -129,12 +129,12 @@ def _native_frames(frames: Sequence[NativeFrame], detail: Detail) -> Iterator[st
 
 
 def _is_interpreters(frame: NativeFrame) -> bool:
-    """Its static functions have all sorts of names, but they are in its file."""
+    # Its static functions have all sorts of names, but they are in its file.
     return frame.library.startswith(("python", "libpython")) or bool(_INTERPRETER.match(frame.symbol))
 
 
 def _plain_symbol(symbol: str) -> str:
-    """Without template and call arguments."""
+    """Returns it without template and call arguments."""
     symbol = symbol.replace("(anonymous namespace)::", "")
     removed = 1
     while removed:

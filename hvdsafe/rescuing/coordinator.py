@@ -22,7 +22,7 @@ _NOBODY = "nothing was saved: no healthy rank has a rescue function and is past 
 
 
 def _patience(state: RankState) -> float:
-    """For the rank to reach its next collective."""
+    """Returns the seconds for the rank to reach its next collective."""
     return min(2 + 2 * state.pace.step_time, max(state.limit.rescue_seconds, 2.0))
 
 

@@ -45,7 +45,10 @@ class Gate(CallObserver):
         self._closed_until = time.monotonic() + seconds
 
     def freeze(self) -> None:
-        """From now on the thread is held as it leaves a collective too, but a compiled step cannot be stopped."""
+        """Keeps the weights as they are.
+
+        From now on the thread is held as it leaves a collective too, but a compiled step cannot be stopped.
+        """
         self._frozen_at = self.finished
 
     @property
@@ -86,7 +89,7 @@ class Gate(CallObserver):
         self.finished += not has_failed
 
     def _takes_over(self, activity: Activity) -> bool:
-        """Training may move to another thread. One that only reduces metrics beside it is not the one to go by."""
+        # Training may move to another thread. One that only reduces metrics beside it is not the one to go by.
         if not activity.traits & layout.REDUCES or threading.current_thread().name.startswith(threads.NAME_PREFIX):
             return False
         return may_update(activity) or not recorder.training_slot.words[layout.REDUCTIONS]

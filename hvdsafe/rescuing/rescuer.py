@@ -12,7 +12,6 @@ from hvdsafe.errors import OptionError
 from hvdsafe.launchers import launcher
 from hvdsafe.model.evidence import RescueAttempt, RescueOutcome
 from hvdsafe.model.messages import Save
-from hvdsafe.rank import callbacks
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.position import Stage, in_words
@@ -21,6 +20,7 @@ from hvdsafe.rescuing.gate import gate, may_update
 from hvdsafe.rescuing.saving import SaveFailed, Saving
 from hvdsafe.rescuing.step_points import StepFollower
 from hvdsafe.util import threads, values
+from hvdsafe.util.functions import takes_an_argument
 from hvdsafe.util.text import shorten
 
 _SETTLING = 0.3  # a collective that has lasted this long at the verdict will not finish
@@ -86,7 +86,7 @@ def rescue(save: Callable[..., object], *, timeout: object = "5m") -> Callable[.
 
 
 def time_limit() -> float:
-    """0 if there is no function."""
+    """Returns 0 if there is no function."""
     return _registered[0].seconds if _registered else 0.0
 
 
@@ -96,14 +96,14 @@ def attempt(order: Save) -> RescueAttempt:
     gate.freeze()
     shards = torch_state.shards_in_process()
     doubt = _SHARDED.format(shards) if shards else doubt or steps.doubt()
-    if doubt and not callbacks.takes_an_argument(save):
+    if doubt and not takes_an_argument(save):
         return RescueAttempt(RescueOutcome.SKIPPED, doubt)
     step, position = _position(blocked_in)
     is_in_step = blocked_in is not None and may_update(blocked_in)
     told = Rescue(order.cause, order.culprits, order.summary, order.report, step, not doubt, is_in_step, position)
     saving, began_at = Saving(), time.monotonic()
     try:
-        path = saving.run(partial(save, told) if callbacks.takes_an_argument(save) else save, seconds)
+        path = saving.run(partial(save, told) if takes_an_argument(save) else save, seconds)
     except SaveFailed as failure:
         return RescueAttempt(RescueOutcome.FAILED, str(failure))
     took = round(time.monotonic() - began_at, 3)

@@ -16,7 +16,10 @@ def is_wanted(job: Job) -> bool:
 
 
 def candidates(verdict: Verdict, job: Job) -> list[RankState]:
-    """The best first. A rank that has not trained may not have loaded its checkpoint yet, and would save over it."""
+    """Returns the best first.
+
+    A rank that has not trained may not have loaded its checkpoint yet, and would save over it.
+    """
     culprits, suspects = set(verdict.culprits), set(verdict.suspects)
     troubled_hosts = {state.host for state in job.states if state.rank in culprits}
     healthy = [
@@ -32,12 +35,12 @@ def candidates(verdict: Verdict, job: Job) -> list[RankState]:
 
 
 def _has_trained(state: RankState) -> bool:
-    """Keras broadcasts rank 0's weights only after the first step. Plain MPI shows no reductions."""
+    # Keras broadcasts rank 0's weights only after the first step. Plain MPI shows no reductions.
     return state.pace.reductions > 1 if state.pace.reductions else state.pace.is_warm
 
 
 def absent_after(job: Job) -> float:
-    """The fewest reductions after which some rank has not begun another compiled step."""
+    """Returns the fewest reductions after which some rank has not begun another compiled step."""
     absent = [
         state
         for state in job.states
@@ -50,6 +53,6 @@ def absent_after(job: Job) -> float:
 
 
 def starved_after(verdict: Verdict, job: Job) -> float:
-    """The fewest reductions after which some rank has got no input."""
+    """Returns the fewest reductions after which some rank has got no input."""
     starved = verdict.culprits if verdict.cause is Cause.INPUT_STALL else ()
     return min((job.states[rank].pace.reductions for rank in starved), default=math.inf)

@@ -61,7 +61,7 @@ class Saving(checkpoints.Listener):
         return os.fsdecode(result) if isinstance(result, (str, os.PathLike)) else ""
 
     def has_written(self, returned: str) -> bool:
-        """A path that the function returns counts if it is new, or cannot be looked at from here."""
+        # A path that the function returns counts if it is new, or cannot be looked at from here.
         if self._has_saved_natively or "://" in returned or any(map(os.path.exists, self._files.copy())):
             return True
         with debug.ignoring(OSError, ValueError):
@@ -76,7 +76,7 @@ class Saving(checkpoints.Listener):
         self._has_saved_natively |= self._is_on_saving_thread()
 
     def _is_on_saving_thread(self) -> bool:
-        """That is the function's own, or one that it may have started."""
+        """Returns whether this is is the function's own, or one that it may have started."""
         if threading.get_ident() == self._ident:
             return True
         thread = threading.current_thread()
@@ -84,7 +84,7 @@ class Saving(checkpoints.Listener):
         return not is_known and not threads.is_foreign(thread)
 
     def _unseen_collective(self) -> str:
-        """mpi4py and DTensor pass through no hook, so only the stack shows that the function waits in them."""
+        # mpi4py and DTensor pass through no hook, so only the stack shows that the function waits in them.
         frames = list(threads.outwards(threads.innermost_frames().get(self._ident or 0)))
         call = mpi_calls.mpi_call_in(frames[0]) if frames else ""
         if any(frame.f_code.co_filename.endswith("distributed/_functional_collectives.py") for frame in frames):

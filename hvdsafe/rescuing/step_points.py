@@ -91,7 +91,7 @@ class StepFollower:
         return Point(Kind.OTHER, name)
 
     def _tape_point(self, name: str, frame: FrameType) -> Point | None:
-        """A persistent tape may give the gradients of one layer after another."""
+        # A persistent tape may give the gradients of one layer after another.
         sources = tuple(map(id, sys.modules["tensorflow"].nest.flatten(frame.f_locals["sources"])))
         return self._exchange_point(name, (weakref.ref(frame.f_locals["self"]), sources), sources)
 

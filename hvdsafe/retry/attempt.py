@@ -53,7 +53,10 @@ class Signals:
                 self._ignored.add(number)
 
     def ignore_as_inherited(self) -> None:
-        """For the job's process before its exec, which keeps an ignored signal and resets a handled one."""
+        """Ignores the signals that were ignored before.
+
+        It is for the job's process before its exec, which keeps an ignored signal and resets a handled one.
+        """
         for number in self._ignored:
             signal.signal(number, signal.SIG_IGN)
 
@@ -102,7 +105,7 @@ class Attempt:
         ]
 
     def finish(self, grace: float) -> Ending:
-        """The job's monitors limit this wait, except that mpirun waits for a lost host after its ranks have ended."""
+        # The job's monitors limit this wait, except that mpirun waits for a lost host after its ranks have ended.
         has_killed = False
         while self._job.poll() is None:
             if self._stranded and time.monotonic() - self._stranded[1] > grace:
@@ -179,7 +182,7 @@ def _pipes_for_output() -> dict[str, Any]:
 
 
 def _only_mpi_launcher(pid: int) -> psutil.Process | None:
-    """None if there are several, since the log does not say which of them has lost a host."""
+    """Returns None if there are several, since the log does not say which of them has lost a host."""
     parents = {}
     for process in with_descendants([pid]):
         with debug.ignoring(psutil.Error):

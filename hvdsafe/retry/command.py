@@ -25,7 +25,7 @@ LONGEST_PAUSE = 300.0
 
 
 def without_progress(records: Sequence[AttemptRecord]) -> int:
-    """The attempts that count against -n: the last one that got further, and those after it."""
+    """Returns the attempts that count against -n: the last one that got further, and those after it."""
     return len(records) - max((index for index, record in enumerate(records) if record.progress), default=0)
 
 
@@ -46,7 +46,7 @@ def pause_after(records: Sequence[AttemptRecord], first: float) -> float:
 
 
 def blamed_hosts(records: Sequence[AttemptRecord]) -> list[str]:
-    """The worst first: those that were lost, then by how often and how lately they were blamed."""
+    """Returns the worst first: those that were lost, then by how often and how lately they were blamed."""
     lost = {host for record in records if record.cause == Cause.UNREACHABLE.value for host in record.hosts}
     counts = Counter(host for record in reversed(records) for host in record.hosts)
     return sorted(counts, key=lambda host: (host not in lost, -counts[host]))

@@ -26,7 +26,7 @@ _LISTED = 20
 
 
 def tally(failures: Sequence[AttemptRecord]) -> str:
-    """Such as "2 hangs, both on n7"."""
+    """Returns text such as "2 hangs, both on n7"."""
     kinds: dict[tuple[str, str], list[AttemptRecord]] = {}
     for record in failures:
         kinds.setdefault(_KINDS.get(record.cause, ("failure", "failures")), []).append(record)

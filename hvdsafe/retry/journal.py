@@ -53,7 +53,7 @@ class Journal:
             say(f"warning: cannot write the history of attempts to {path}.")
 
     def emit(self, kind: event.Kind, headline: str, **details: Sequence[str]) -> None:
-        """About the last attempt. It returns at once."""
+        """Sends an event about the last attempt. It returns at once."""
         last = self.records[-1]
         news = event.make(
             kind,

@@ -19,7 +19,7 @@ _COUNTER_NOTE = re.compile(
 
 
 def position(notes: str) -> Position:
-    """The counters among the notes of `hvdsafe.step`, in an order in which a later position is greater."""
+    """Returns the counters among the notes of `hvdsafe.step`, in an order in which a later position is greater."""
     found = _COUNTER_NOTE.findall(notes)
     found.sort(key=lambda note: (_COUNTERS.index(note[1].lower()), not note[0]))  # global_step goes before step
     return tuple(int(number) for _, _, number in found)
@@ -60,7 +60,7 @@ class Progress:
         return list(dict.fromkeys([*self._unused_saves, *loaded]))[: protocol.MAX_SERIES]
 
     def add_attempt(self, notes: str, files: Files) -> str:
-        """The evidence that it got further, or nothing."""
+        """Returns the evidence that it got further, or nothing."""
         reached = position(notes)
         has_later_notes = self._furthest is not None and reached > self._furthest
         has_resumed = any(series in self._unused_saves for series, _ in files.loaded - self._started_from)

@@ -16,7 +16,7 @@ _STATUSES_OF_A_KILL = (signal.SIGKILL, 128 + signal.SIGKILL, 128 + signal.SIGTER
 
 
 def parse(text: str) -> frozenset[str]:
-    """The value of --on. Raises ValueError."""
+    """Returns the value of --on. Raises ValueError."""
     chosen: set[str] = set()
     for name in re.findall(r"[^\s,]+", values.word(text).replace("-", "_")) or [""]:
         if name not in (*_CAUSES, *_GROUPS):
@@ -27,7 +27,10 @@ def parse(text: str) -> frozenset[str]:
 
 
 def cause_of(report: Report | None, returncode: int) -> str:
-    """Empty if nothing tells. `returncode` is negative if the signal hit the launcher itself, as to cancel the job."""
+    """Returns the cause, which is empty if nothing tells.
+
+    `returncode` is negative if the signal hit the launcher itself, as to cancel the job.
+    """
     if report is None or report.get("action") != "abort":
         # The monitors leave no report if they are killed too, or take the signal for an order to end.
         return KILLED if returncode in _STATUSES_OF_A_KILL else ""

@@ -63,7 +63,7 @@ def plan(
 
 
 def _is_same_name(one: str, other: str) -> bool:
-    """A short name matches a full one, but full names in different domains are different hosts."""
+    # A short name matches a full one, but full names in different domains are different hosts.
     shorter, longer = sorted((name.lower().rstrip(".") for name in (one, other)), key=len)
     return shorter == longer or (not shorter.isdecimal() and shorter == longer.partition(".")[0])
 

@@ -32,7 +32,7 @@ def read_copy(copy: int, start: int, end: int) -> bytes:
 
 
 def await_end_of_relay(copy: int) -> None:
-    """A relay holds this lock for as long as it lives."""
+    """Waits until no relay runs. A relay holds this lock for as long as it lives."""
     fcntl.lockf(copy, fcntl.LOCK_EX)
     fcntl.lockf(copy, fcntl.LOCK_UN)
 

@@ -49,7 +49,7 @@ def log(message: str) -> None:
 
 
 def place_of(error: BaseException) -> tuple[str, int]:
-    """The innermost file and line of hvdsafe's that the error passed through."""
+    """Returns the innermost file and line of hvdsafe's that the error passed through."""
     place, trace = ("?", 0), error.__traceback__
     while trace is not None:
         if str(trace.tb_frame.f_globals.get("__package__")).startswith("hvdsafe"):

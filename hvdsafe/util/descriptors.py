@@ -22,7 +22,10 @@ class OwnedDescriptors:
         self._files: dict[int, os.stat_result] = {}
 
     def duplicate(self, descriptor: int) -> int:
-        """The copy has a high number, which the program is unlikely to get for a file of its own if it closes ours."""
+        """Copies a descriptor.
+
+        The copy has a high number, which the program is unlikely to get for a file of its own if it closes ours.
+        """
         lowest = min(_HIGH_NUMBER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         copy = copy_from(lowest, descriptor)
         self._files[copy] = os.fstat(copy)

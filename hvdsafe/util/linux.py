@@ -29,7 +29,7 @@ _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 
 
 def memory_file(name: str) -> int:
-    """The descriptor of a new, empty file that has no path."""
+    """Returns the descriptor of a new, empty file that has no path."""
     number = _SYS_MEMFD_CREATE.get(os.uname().machine)
     descriptor: int = _libc.syscall(number, name.encode(), _MFD_CLOEXEC) if number else -1
     if descriptor >= 0:
@@ -75,7 +75,7 @@ def resume_on_activity(pipe: int) -> None:
 
 
 def ipv4_peer(descriptor: int) -> tuple[str, int] | None:
-    """A socket object would not do: under a default timeout it makes the user's socket non-blocking."""
+    # A socket object would not do: under a default timeout it makes the user's socket non-blocking.
     address = ctypes.create_string_buffer(16)  # struct sockaddr_in
     if _libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint32(len(address)))) != 0:
         return None

@@ -71,7 +71,7 @@ def data(given: Any) -> Any:
 
 
 def _split_off_punctuation(word: str) -> tuple[str, str]:
-    """The dots of an earlier scrub stay with the word, so that a second one changes nothing."""
+    # The dots of an earlier scrub stay with the word, so that a second one changes nothing.
     body = word.rstrip(_PUNCTUATION)
     end = len(body) + len(_HIDDEN) * word.startswith(_HIDDEN, len(body))
     return word[:end], word[end:]

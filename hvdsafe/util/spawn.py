@@ -24,7 +24,10 @@ _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 
 
 def module_words(module: str, folders: Sequence[str] = (), first: str = "") -> list[str]:
-    """Like `-m MODULE`, but finds this very hvdsafe whatever Python's path. `folders` are added to that path."""
+    """Returns Python's arguments.
+
+    They act like `-m MODULE`, but finds this very hvdsafe whatever Python's path. `folders` are added to that path.
+    """
     # What the package imports comes first, so that nothing beside it can stand in for the standard library.
     code = (
         first

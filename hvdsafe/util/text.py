@@ -24,7 +24,7 @@ def duration(seconds: float) -> str:
 
 
 def step_duration(seconds: float) -> str:
-    """Fine enough to tell two steps apart."""
+    """Words it finely enough to tell two steps apart."""
     if seconds >= 99.5:
         return duration(seconds)
     return f"{seconds:.3g}s" if seconds >= 0.9995 else f"{seconds * 1000:.3g}ms"
@@ -50,7 +50,7 @@ def pack_ranks(ranks: Iterable[int]) -> str:
 
 
 def unpack_ranks(packed: str, size: int) -> set[int]:
-    """The inverse of `pack_ranks`. Whatever is not a rank below `size` is left out."""
+    """Returns the inverse of `pack_ranks`. Whatever is not a rank below `size` is left out."""
     ranks: set[int] = set()
     for run in packed.split(","):
         first, _, last = run.partition("-")
@@ -68,7 +68,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def ranks_do(ranks: Iterable[int], singular: str, plural: str) -> str:
-    """A rank list with the verb form that fits it."""
+    """Returns a rank list with the verb form that fits it."""
     unique = set(ranks)
     return f"{name_ranks(unique)} {singular if len(unique) == 1 else plural}"
 
@@ -88,6 +88,6 @@ def shorten(text: str, limit: int) -> str:
 
 
 def say(message: str) -> None:
-    """One line on stderr, past Python's buffers and locks, which a hung thread may hold."""
+    """Writes one line on stderr, past Python's buffers and locks, which a hung thread may hold."""
     with debug.ignoring(OSError):
         os.write(2, f"hvdsafe: {printable(message)}\n".encode())

@@ -45,7 +45,7 @@ def finishes(future: futures.Future[T], seconds: float) -> bool:
 
 
 def result_within(future: futures.Future[T], seconds: float) -> T | None:
-    """The result, or None if the work failed or is not done in time."""
+    """Returns the result, or None if the work failed or is not done in time."""
     return future.result() if finishes(future, seconds) and future.exception() is None else None
 
 
@@ -54,7 +54,7 @@ def run_within(name: str, seconds: float, work: Callable[[], T]) -> T | None:
 
 
 def all_native_ids() -> set[int]:
-    """Also of the threads that Python does not know."""
+    """Returns the kernel's ids, also of the threads that Python does not know."""
     return set(map(int, os.listdir("/proc/self/task")))
 
 
@@ -65,7 +65,7 @@ def own_native_id() -> int:
 
 
 def is_foreign(thread: threading.Thread) -> bool:
-    """Native code has started it."""
+    """Returns whether native code has started it."""
     return type(thread).__name__ == "_DummyThread"
 
 
@@ -101,7 +101,7 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def native_ids() -> dict[int, int]:
-    """The kernel's id of each thread that is in Python code, by its `ident`."""
+    """Returns the kernel's id of each thread that is in Python code, by its `ident`."""
     if sys.version_info >= (3, 8):
         # The stand-in for a thread that native code has started outlives it, and the ident may be used again.
         started = [thread for thread in threading.enumerate() if not is_foreign(thread)]
@@ -116,12 +116,12 @@ def native_ids() -> dict[int, int]:
 
 
 def _id_of_clock(clock: int) -> int:
-    """The id of a thread's CPU clock is made of the thread's own."""
+    # The id of a thread's CPU clock is made of the thread's own.
     return ~(clock >> 3)
 
 
 def cpu_nanoseconds(native_id: int) -> int:
-    """Of a thread of this process. Raises OSError if it has ended."""
+    """Returns the CPU time of a thread of this process. Raises OSError if it has ended."""
     return time.clock_gettime_ns(~native_id << 3 | _CPU_CLOCK_OF_A_THREAD)
 
 

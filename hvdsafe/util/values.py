@@ -155,7 +155,7 @@ def ports(value: object) -> tuple[int, int]:
 
 
 def address(value: object) -> tuple[str, int] | None:
-    """A port, on loopback unless a host is given. `:9400` means all interfaces, as it does for Prometheus."""
+    """Parses a port, on loopback unless a host is given. `:9400` means all interfaces, as it does for Prometheus."""
     text = ":".join(map(str, value)) if isinstance(value, (tuple, list)) else word(value)
     if text in _NEVER:
         return None
@@ -171,7 +171,7 @@ def is_web_url(url: str) -> bool:
 
 
 def urls(value: object) -> tuple[str, ...]:
-    """They are secrets, so the errors quote none. A comma may also be part of a URL."""
+    """Parses URLs. They are secrets, so the errors quote none. A comma may also be part of a URL."""
     given = value if isinstance(value, (list, tuple)) else [value]
     if value is False or word(value) in _NEVER:
         return ()
@@ -188,7 +188,7 @@ def urls(value: object) -> tuple[str, ...]:
 
 
 def shell_command(value: object) -> str:
-    """Empty for off. `false` is a command."""
+    """Returns the command, or nothing for off. `false` is a command."""
     if value is False or word(value) == "off":
         return ""
     if not isinstance(value, str) or "\0" in value:

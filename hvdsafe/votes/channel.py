@@ -37,18 +37,20 @@ class World(abc.ABC):
 
     @abc.abstractmethod
     def exchange(self, item: Any) -> list[Any]:
-        """Every rank's item, in order. JSON must be able to hold it."""
+        """Returns every rank's item, in order. JSON must be able to hold it."""
 
     @abc.abstractmethod
     def open_transport(self, process_set: Any, in_background: bool) -> Transport:
-        """For the members of `process_set` (None for all ranks), on the training thread or on the others."""
+        """Opens one for the members of `process_set` (None for all ranks), on the training thread or on the others."""
 
     @abc.abstractmethod
     def close(self) -> None:
         """No vote is under way when this is called."""
 
     def as_process_set(self, given: Any) -> Any:
-        """What the user gave as `process_set`, with a `process_set_id` that is 0 for all ranks, and with `ranks`."""
+        """Returns what the user gave as `process_set`, with a `process_set_id` that is 0 for all ranks, and with
+        `ranks`.
+        """
         return given
 
 

@@ -107,7 +107,7 @@ class Iteration(Generic[T]):
         self._wants_stop = True
 
     def weight(self, examples: int = 1) -> float:
-        """The factor for this step's mean loss that makes Horovod's average the mean over all real examples.
+        """Returns the factor for this step's mean loss that makes Horovod's average the mean over all real examples.
 
         It is 0 for a filler. All ranks must call it, on the same steps.
         """
@@ -128,7 +128,7 @@ class Iteration(Generic[T]):
         return next(self._stepwise)
 
     def close(self) -> None:
-        """What `break` does, for those who call next() themselves."""
+        """Does what `break` does, for those who call next() themselves."""
         if self._stepwise is not None:
             self._stepwise.close()
         self._stepwise = None

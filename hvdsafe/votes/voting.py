@@ -47,7 +47,7 @@ def barrier(name: str | None = None, *, timeout: object = None, process_set: Any
 def agree(
     have_data: bool, *, error: bool = False, stop: bool = False, timeout: object = None, process_set: Any = None
 ) -> Agreement:
-    """One timed vote on whether to go on. Every rank gets the same answer."""
+    """Casts one timed vote on whether to go on. Every rank gets the same answer."""
     current = channel.require("agree")
     lane = current.lane(process_set)
     stops = stop_request.read() or stop
@@ -101,7 +101,7 @@ def cast(current: Channel, lane: Lane, name: str, flags: int, timeout: object, i
 
 
 def gather(lane: Lane, name: str, number: int) -> list[int]:
-    """Only right after a vote, which has shown that all members are here."""
+    """Gathers a value from all. Call it only right after a vote, which has shown that all members are here."""
     slot = recorder.thread.slot
     outer = slot.enter(_prepare(name, math.inf, lane.among)[0])
     try:

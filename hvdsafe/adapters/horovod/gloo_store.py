@@ -24,7 +24,7 @@ class GlooStore:
         self._port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
 
     def exchange(self, item: Any) -> list[Any]:
-        """Every rank's item, in order. Rank 0 collects them, so that the store gets few requests."""
+        """Returns every rank's item, in order. Rank 0 collects them, so that the store gets few requests."""
         scope = f"/hvdsafe-{next(_rounds)}"
         if self._rank:
             self._request("PUT", f"{scope}/{self._rank}", json.dumps(item).encode())

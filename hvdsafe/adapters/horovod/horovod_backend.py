@@ -45,7 +45,7 @@ def loaded_frameworks() -> list[str]:
 
 
 def find() -> Any:
-    """The Horovod module that the program has imported, or else the one for its framework."""
+    """Returns the Horovod module that the program has imported, or else the one for its framework."""
     candidates = loaded_frameworks() or sorted(_FRAMEWORKS, key=lambda name: name not in sys.modules)
     problems = []
     for name in candidates:
@@ -59,7 +59,7 @@ def find() -> Any:
 
 
 def import_all_frameworks() -> list[str]:
-    """Those that Horovod was built for."""
+    """Returns those that Horovod was built for."""
     for name in _FRAMEWORKS:
         with debug.ignoring(ImportError):
             importlib.import_module(f"horovod.{name}")
@@ -207,7 +207,7 @@ def _meet_unrecorded(meet: Meet, world: World) -> None:
 
 
 def _intercept_shutdown(around: Callable[[Callable[[], None]], None]) -> None:
-    """`hvd.shutdown` is bound at import, but it looks up the C function on every call."""
+    # `hvd.shutdown` is bound at import, but it looks up the C function on every call.
     for framework in loaded_frameworks():
         with debug.ignoring(*hooks.MISFITS):
             library = sys.modules[f"horovod.{framework}.mpi_ops"]._basics.MPI_LIB_CTYPES

@@ -105,7 +105,7 @@ class MpiTransport(Transport):
 
 @contextlib.contextmanager
 def fatal_errors() -> Iterator[None]:
-    """Importing mpi4py makes MPI's errors return. Horovod's communicators would inherit that, and it checks few."""
+    # Importing mpi4py makes MPI's errors return. Horovod's communicators would inherit that, and it checks few.
     before = MPI.COMM_WORLD.Get_errhandler() if MPI.Is_initialized() and not MPI.Is_finalized() else None
     if before is not None:
         MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_ARE_FATAL)
@@ -117,7 +117,7 @@ def fatal_errors() -> Iterator[None]:
 
 
 def is_usable() -> bool:
-    """Votes are cast from several threads, and Horovod's thread calls MPI all the time."""
+    # Votes are cast from several threads, and Horovod's thread calls MPI all the time.
     return MPI.Is_initialized() and not MPI.Is_finalized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 

@@ -19,7 +19,7 @@ def _is_loaded() -> bool:
 
 
 def is_keras_3(kind: type) -> bool:
-    """Whether this class comes from Keras 3, or derives from one that does."""
+    """Returns whether this class comes from Keras 3, or derives from one that does."""
     return _is_loaded() and any(base.__module__.startswith("keras.") for base in kind.__mro__)
 
 

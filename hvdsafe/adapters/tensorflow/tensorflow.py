@@ -68,7 +68,7 @@ def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
 
 
 def is_end_of_data(error: Exception) -> bool:
-    """OutOfRangeError is how Session.run says StopIteration."""
+    # OutOfRangeError is how Session.run says StopIteration.
     errors: Any = sys.modules.get("tensorflow.python.framework.errors_impl")
     return errors is not None and isinstance(error, errors.OutOfRangeError)
 
@@ -86,7 +86,10 @@ def session_batches(session: Any, next_element: Any) -> Iterator[dict[Any, Any]]
 
 
 def filler_like(dataset: Any) -> Any:
-    """A batch of zeros shaped like the dataset's, with 1 for each unknown size. It works for an empty dataset too."""
+    """Returns a batch of zeros shaped like the dataset's, with 1 for each unknown size.
+
+    It works for an empty dataset too.
+    """
     tf = _module("tensorflow")
 
     def zeros(spec: Any) -> Any:

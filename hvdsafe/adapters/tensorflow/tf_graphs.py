@@ -63,11 +63,11 @@ class Functions:
         self._cache: dict[bytes, Activity] = {}
 
     def describe_by_name(self, arguments: tuple[Any, ...]) -> Activity:
-        """For `Context.call_function(self, name, ...)`."""
+        """Describes a call of `Context.call_function(self, name, ...)`."""
         return self._cache.get(arguments[1]) or self._inspect(arguments[0], arguments[1])
 
     def describe_defined(self, arguments: tuple[Any, ...]) -> Activity | None:
-        """For `_EagerDefinedFunction.call(self, context, ...)`, which also adds calls to graphs."""
+        """Describes a call of `_EagerDefinedFunction.call(self, context, ...)`, which also adds calls to graphs."""
         function, context = arguments[:2]
         if not context.executing_eagerly():
             return None
@@ -144,7 +144,7 @@ class Sessions:
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def describe_run(self, arguments: tuple[Any, ...]) -> Activity:
-        """For `Session._do_run(self, handle, targets, fetches, ...)`."""
+        """Describes a call of `Session._do_run(self, handle, targets, fetches, ...)`."""
         key = tuple(map(id, arguments[2] + arguments[3]))
         activity = self._cache.get(key) or self._inspect(key, arguments[0]._graph, arguments[2], arguments[3])
         if key in self._initializers:
@@ -159,7 +159,7 @@ class Sessions:
 
     @staticmethod
     def note_callable(made: Any, session: Any, options: Any) -> Any:
-        """A callable does not keep what it runs, so this does."""
+        # A callable does not keep what it runs, so this does.
         made._hvdsafe_run = (session._graph, [*options.target, *options.fetch])
         return made
 
@@ -220,7 +220,7 @@ def _has_before(is_wanted: Callable[[Any], bool], ops: Sequence[Any], cleared: s
 
 
 def _collectives_before(ops: Sequence[Any], cleared: set[int]) -> list[tuple[str, str]]:
-    """The names of the ops that are or call collectives, each with the kind."""
+    """Returns the names of the ops that are or call collectives, each with the kind."""
     unread, seen = list(ops), set()
     found: list[tuple[str, str]] = []
     while unread:

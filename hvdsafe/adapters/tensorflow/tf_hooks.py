@@ -66,7 +66,7 @@ def _hook_sessions_coarsely(on_use: Callable[[], None]) -> None:
 
 
 def _hook_session_callables() -> None:
-    """Keras in graph mode runs these, and they bypass `_do_run`."""
+    # Keras in graph mode runs these, and they bypass `_do_run`.
     session_class, sessions = _session_class(), tf_graphs.Sessions()
     hooks.watch(session_class._Callable, "__call__", sessions.describe_callable, _UNREAD_CALL)
     _after(session_class, "_make_callable_from_options", sessions.note_callable)
@@ -140,7 +140,9 @@ def _hook_iterators_coarsely(on_use: Callable[[], None]) -> None:
 
 
 def time_work() -> None:
-    """The Python of tf.py_function, tf.numpy_function and Dataset.from_generator, which all go through one registry."""
+    """Times the Python of tf.py_function, tf.numpy_function and Dataset.from_generator, which all go through one
+    registry.
+    """
     registry = import_module("tensorflow.python.ops.script_ops")._py_funcs
 
     @functools.lru_cache(maxsize=256)

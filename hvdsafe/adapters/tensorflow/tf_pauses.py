@@ -27,7 +27,7 @@ def _note_iterator(iterator: Any, dataset: Any = None, *_: Any, **__: Any) -> No
 
 
 def note_initializer(session: Any, key: object) -> None:
-    """A Session frees an iterator when the op that made it runs again."""
+    # A Session frees an iterator when the op that made it runs again.
     made_at = _made_at.setdefault(session, {})
     if key in made_at:
         _note_freeing(made_at[key])

@@ -36,7 +36,7 @@ PLACES = (
 
 
 def read() -> str:
-    """Such as "global step 50". Empty if the program has no such count. It may block, as on a hung GPU."""
+    """Returns text such as "global step 50". Empty if the program has no such count. It may block, as on a hung GPU."""
     recorder.hide_this_thread()
     counts = [(0, "")]
     for session in list(_sessions):

@@ -72,7 +72,7 @@ def _hook_loaders_coarsely(on_use: Callable[[], None]) -> None:
 
 
 def time_work() -> None:
-    """The backward pass stands for compute. A hook on each module's call would cost too much."""
+    # The backward pass stands for compute. A hook on each module's call would cost too much.
 
     def end(began_at: int) -> None:
         if stopwatch.owner is recorder.thread.slot.words:

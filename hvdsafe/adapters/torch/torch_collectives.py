@@ -136,7 +136,7 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 def _as_native_method(hook: Any, original: Any) -> Callable[..., Any]:
-    """In a Python subclass, pybind takes the hook for an override. Only the frame's name keeps it from recursing."""
+    # In a Python subclass, pybind takes the hook for an override. Only the frame's name keeps it from recursing.
     hook.__code__ = hook.__code__.replace(co_name=original.__name__)
     return hooks.mark(hook, original)
 
@@ -184,7 +184,7 @@ def models_in_backward() -> list[Any]:
 
 
 def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
-    """DDP calls it after each forward pass whose gradients it is going to average."""
+    # DDP calls it after each forward pass whose gradients it is going to average.
 
     def hook(*arguments: Any) -> None:
         if _following is not None:

@@ -53,7 +53,7 @@ class TorchBackend(Backend):
         self.compute_stream = torch_groups.wait_for_compute_stream
 
     def problem(self, launched: int | None) -> str:
-        """Why the ranks could not meet after this `init`; empty if they can.
+        """Returns why the ranks could not meet after this `init`; empty if they can.
 
         `launched` is the number of processes that are known to have hvdsafe, or None if the program itself has it.
         """
@@ -150,7 +150,7 @@ def _destroy(call: functools.partial[Any]) -> None:
 
 
 def _replace(name: str, around: Callable[[functools.partial[Any]], None], c10d: Any) -> None:
-    """In every module, since programs and libraries import these functions by name."""
+    # In every module, since programs and libraries import these functions by name.
     original = getattr(c10d, name)
 
     def hook(*arguments: Any, **keywords: Any) -> None:

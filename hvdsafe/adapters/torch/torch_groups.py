@@ -39,7 +39,7 @@ def is_default(group: Any) -> bool:
 
 
 def _backends_of(group: Any) -> dict[str, Any]:
-    """One group may have Gloo for the CPU and NCCL for the GPU, each with its own count."""
+    # One group may have Gloo for the CPU and NCCL for the GPU, each with its own count.
     backends = (group._get_backend(device) for device in group._device_types)
     return {backend.name(): backend for backend in backends}
 
@@ -110,7 +110,9 @@ def _begun(groups: Groups) -> list[int]:
 
 
 def _list_backends() -> Iterator[tuple[str, str, str, int, float]]:
-    """For each: its group's name, a label for reports, its kind, its sequence number and its timeout."""
+    """Yields for each backend its group's name, a label for reports, its kind, its sequence number and its
+    timeout.
+    """
     for group in list(sys.modules[C10D]._world.pg_group_ranks):
         if not hasattr(group, "_device_types"):  # it stands for the groups that this rank is not in
             continue
@@ -132,7 +134,7 @@ reader = GroupReader()
 
 
 def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
-    """A `StreamWait`. The default stream also waits for NCCL, so it tells something only if NCCL is not running."""
+    """Is a `StreamWait`. The default stream also waits for NCCL, so it tells something only if NCCL is not running."""
     if recorder.facts.groups.is_queued:
         native = sys.modules["torch._C._distributed_c10d"]
         if not hasattr(native, "_dump_nccl_trace_json"):
@@ -146,7 +148,10 @@ def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
 
 
 def is_nccl_running(statuses: Mapping[str, Mapping[str, str]]) -> bool | None:
-    """From PyTorch's flight recorder. None if it cannot tell: it notes starts only with TORCH_NCCL_ENABLE_TIMING."""
+    """Reads whether it is from PyTorch's flight recorder.
+
+    None if it cannot tell: it notes starts only with TORCH_NCCL_ENABLE_TIMING.
+    """
     is_known = bool(statuses)
     for status in statuses.values():
         queued, started, completed = (

@@ -135,5 +135,5 @@ def watch_backward(models: Sequence[Any]) -> Callable[[], str]:
 
 
 def _parameters_of(model: Any) -> Any:
-    """From PyTorch 2.0 on, DDP keeps a list, which spares every step a walk through all modules."""
+    # From PyTorch 2.0 on, DDP keeps a list, which spares every step a walk through all modules.
     return getattr(model, "_module_parameters", None) or model.parameters()

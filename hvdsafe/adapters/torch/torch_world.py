@@ -84,7 +84,7 @@ class TorchWorld(World):
         return _ProcessSet(0 if torch_groups.is_default(given) else f"group {name}", ranks)
 
     def open_transport(self, process_set: Any, in_background: bool) -> Transport:
-        """At the first vote, so that a job without votes opens no connection."""
+        """Opens it at the first vote, so that a job without votes opens no connection."""
         name, ranks = process_set or ("all", range(self.size))
         if len(ranks) == 1:
             return AllgatherTransport(lambda numbers: [numbers])
@@ -95,7 +95,7 @@ class TorchWorld(World):
         return AllgatherTransport(self._groups[-1].allgather)
 
     def close(self) -> None:
-        """A store that outlived its process group would keep its port, and its old keys, for the next one."""
+        # A store that outlived its process group would keep its port, and its old keys, for the next one.
         self._store, self._groups = None, []
 
 

@@ -27,7 +27,9 @@ class _Target(NamedTuple):
 
 
 def find(pid: int, awaited: Collection[int]) -> tuple[Blocker, ...]:
-    """For the awaited threads, and for any other that is blocked on a file, as a framework's readers may be."""
+    """Returns the blockers of the awaited threads, and for any other that is blocked on a file, as a framework's
+    readers may be.
+    """
     calls = {}
     with debug.ignoring(OSError):
         for thread in map(int, os.listdir(f"/proc/{pid}/task")[:_MOST_THREADS]):

@@ -65,7 +65,7 @@ def _python_stacks(pids: Sequence[int]) -> tuple[dict[int, tuple[PythonFrame, ..
 
 
 def _after_the_fork(frames: tuple[PythonFrame, ...]) -> tuple[PythonFrame, ...]:
-    """A forked worker's stack begins with that of the line that started it."""
+    # A forked worker's stack begins with that of the line that started it.
     starts = [index for index, frame in enumerate(frames) if frame.file.endswith("/multiprocessing/process.py")]
     return frames[starts[-1] + 1 :] if starts else frames
 

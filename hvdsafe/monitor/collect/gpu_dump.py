@@ -37,7 +37,10 @@ class DumpTaker:
         self._dump: Path | None = None
 
     def name_kernels(self, seconds: float, triggers: bool) -> Evidence:
-        """Without `triggers`, it looks for the dump that the driver writes by itself after a fault."""
+        """Reads the kernels from a dump.
+
+        Without `triggers`, it looks for the dump that the driver writes by itself after a fault.
+        """
         places = self._assignment().settings.dump_places
         try:
             if places is None:
@@ -89,14 +92,14 @@ class DumpTaker:
             os.close(descriptor)
 
     def _pause(self, deadline: float) -> bool:
-        """False if nothing more can come."""
+        """Returns False if nothing more can come."""
         if self._process.look().is_dead or time.monotonic() + _POLL > deadline:
             return False
         time.sleep(_POLL)
         return True
 
     def _read_when_whole(self, dump: Path, deadline: float) -> tuple[Kernel, ...]:
-        """The driver does not say when it is done, so the file is tried whenever it has stopped growing."""
+        # The driver does not say when it is done, so the file is tried whenever it has stopped growing.
         size, tried, problem = -1, -1, "it was still being written"
         while True:
             may_grow = size < 0 or self._pause(deadline)
@@ -110,7 +113,7 @@ class DumpTaker:
                 raise _NoKernel(f"the dump cannot be read: {problem}")
 
     def keep(self, seconds: float) -> Evidence:
-        """A dump in a place of the user's choice stays there."""
+        """Moves the dump beside the report. A dump in a place of the user's choice stays there."""
         assignment, dump = self._assignment(), self._dump
         places = assignment.settings.dump_places
         if dump is None or places is None:

@@ -100,7 +100,7 @@ class LastWork:
         return found
 
     def _with_sockets(self, workers: list[LateWorker]) -> list[LateWorker]:
-        """The kernel counts by the socket, so the rank's bytes go to each of its Python threads that has run."""
+        # The kernel counts by the socket, so the rank's bytes go to each of its Python threads that has run.
         before, now, state = self._traffic, socket_counters.traffic_by_inode(), self._watcher.state
         self._traffic, own = now, set() if state.dead else _sockets_of(state.pid)
         is_training = state.pace.synced_at >= self._looked_at  # then its bytes are gradients

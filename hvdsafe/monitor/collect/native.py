@@ -44,7 +44,7 @@ def _is_forbidden(error: Exception) -> bool:
 
 
 def print_main_threads(pids: list[int]) -> None:
-    """Without stopping them, which would never return for one that waits for a dead mount."""
+    """Prints their stacks without stopping them, which would never return for one that waits for a dead mount."""
     for pid in pids:
         frames: list[PythonFrame] | None = []
         try:

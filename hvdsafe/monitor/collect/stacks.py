@@ -34,7 +34,7 @@ Thread = TypeVar("Thread", PythonThread, NativeThread)
 
 
 def merge(found: Iterable[Thread]) -> tuple[Thread, ...]:
-    """One entry for the threads with the same frames, the main thread first, and within bounds."""
+    """Returns one entry for the threads with the same frames, the main thread first, and within bounds."""
     alike: dict[object, list[Thread]] = collections.defaultdict(list)
     for thread in sorted(found, key=lambda thread: (not thread.main, thread.frames)):
         if thread.frames:
@@ -76,17 +76,23 @@ class StackTaker:
         return not sighting.is_dead and sighting.held is not Held.STOPPED
 
     def ask(self, patience: float) -> tuple[PythonThread, ...]:
-        """Harmless, and empty if the rank cannot answer."""
+        """Asks the rank for its stacks. That is harmless, and empty if the rank cannot answer."""
         answer = self._control.ask_within(patience, AskStacks(), Stacks) if self._can_run() else None
         return merge(answer.threads) if answer else ()
 
     def all_by_signal(self, facts: Facts) -> tuple[PythonThread, ...]:
-        """It can crash a process whose threads are running, so it is for a rank whose GIL is held."""
+        """Takes all Python stacks.
+
+        It can crash a process whose threads are running, so it is for a rank whose GIL is held.
+        """
         # Aimed at our own thread, so that it interrupts no system call of the user's.
         return parse_dump(self._dump_on(DUMP_ALL_SIGNAL, facts.responder_thread), facts.main_ident)
 
     def main_by_signal(self) -> tuple[PythonThread, ...]:
-        """`all_by_signal` leaves the main thread out beyond 100 threads. This interrupts its system call."""
+        """Takes the main thread's stack.
+
+        `all_by_signal` leaves the main thread out beyond 100 threads. This interrupts its system call.
+        """
         return parse_dump(self._dump_on(DUMP_ONE_SIGNAL, self._process.pid), None)
 
     def _dump_on(self, number: int, thread: int | None) -> str:
@@ -103,7 +109,7 @@ class StackTaker:
             return os.pread(self._dump, size - start, start).decode(errors="replace")
 
     def by_ptrace(self, facts: Facts) -> Evidence:
-        """Native stacks, and the Python stacks too, for a rank that could not give them itself."""
+        """Returns native stacks, and the Python stacks too, for a rank that could not give them itself."""
         try:
             traced = self.trace()
         except ChildProcessError as error:

@@ -59,7 +59,7 @@ class Abort:
         self._until_announced = Wait(NEVER)
 
     def run(self) -> Steps[bool]:
-        """False if the job moved at the last moment."""
+        """Returns False if the job moved at the last moment."""
         yield from self._attempt(Stage.COLLECTING, self._collect())
         if not self._confirmed.final:
             self._pacer.enter(Stage.RECHECKING)
@@ -180,7 +180,7 @@ class Abort:
         return build.build(verdict, self._job, self._evidence, about)
 
     def _last_progress(self, verdict: Verdict) -> str | None:
-        """That of the ranks which the report names."""
+        """Returns that of the ranks which the report names."""
         named = set(verdict.culprits or verdict.suspects)
         at = max(_progress_at(state) for state in self._job.states if state.rank in named or not named)
         return time.strftime(_TIME_FORMAT, time.localtime(time.time() - self._pacer.now() + at)) if at > NEVER else None
@@ -203,7 +203,7 @@ class Abort:
             yield from self._pacer.result_of(self._output.say(f"the GPU's dump shows where: {report['where']}"))
 
     def _claim(self) -> Steps[bool]:
-        """After a partition each side has a leader. The larger side knows more, so it gets to report."""
+        # After a partition each side has a leader. The larger side knows more, so it gets to report.
         rank, size = self._assignment.rank, self._assignment.size
         lost = len(self._job.having(Role.LOST))
         is_larger_side = 2 * lost < size or (2 * lost == size and rank == 0)
@@ -224,6 +224,6 @@ def _progress_at(state: RankState) -> float:
 
 
 def _last_move(job: Job) -> float:
-    """Signs of life do not count here: taking the stacks may have caused them."""
+    # Signs of life do not count here: taking the stacks may have caused them.
     running = [state for state in job.states if not state.stopped]
     return max((max(state.pace.progress_at, state.process.died_at) for state in running), default=job.now)

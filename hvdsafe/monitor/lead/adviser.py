@@ -61,7 +61,7 @@ class Adviser:
                 yield from self._pacer.result_of(self._output.say(notice))
 
     def _tell_of_sparing(self, job: Job) -> Steps[None]:
-        """Once in each stall."""
+        """Says why the job is spared, once in each stall."""
         if time_limits.stalled_for(job) < deadlines.quiet_limit(job)[0]:
             self._has_told_of_sparing = False
         elif not self._has_told_of_sparing and _why_spared(job):
@@ -86,7 +86,7 @@ class Adviser:
             yield from self._pacer.result_of(self._output.say(prefix + change.headline))
 
     def show_metrics(self, job: Job) -> None:
-        """From rank 0 alone, so that one host has the port and the file."""
+        """Shows them from rank 0 alone, so that one host has the port and the file."""
         assignment = self._assignment()
         is_wanted = assignment.options.metrics_file or assignment.options.metrics_port
         if is_wanted and assignment.is_linked and assignment.rank == 0:

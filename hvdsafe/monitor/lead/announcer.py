@@ -46,7 +46,7 @@ class Announcer:
             self.announce(Kind.STALL, headline, job, suspects, **details)
 
     def note_progress(self, job: Job) -> None:
-        """Signs of life come and go within a stall, so only progress ends it."""
+        # Signs of life come and go within a stall, so only progress ends it.
         is_whole = not any(state.failed or state.process.status for state in job.states)
         if self._stalled_since is not None and _moved_at(job) > self._announced_at and is_whole:
             lost, self._stalled_since = _moved_at(job) - self._stalled_since, None
@@ -72,6 +72,6 @@ class Announcer:
 
 
 def _moved_at(job: Job) -> float:
-    """The times of a stopped rank move along with the clock."""
+    # The times of a stopped rank move along with the clock.
     running = [state for state in job.states if not state.stopped]
     return max((max(state.pace.progress_at, state.pace.phase_at) for state in running), default=NEVER)

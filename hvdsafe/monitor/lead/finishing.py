@@ -19,7 +19,7 @@ _WORTH_A_WORD = 2.0  # a shorter wait is not mentioned
 
 
 def await_work(culprits: Collection[int], inquiry: Inquiry, output: Output, pacer: Pacer) -> Steps[None]:
-    """A culprit that has only missed a deadline has had its time."""
+    # A culprit that has only missed a deadline has had its time.
     job, began_at, has_told = inquiry.job(), pacer.now(), False
     overdue = {
         state.rank

@@ -45,7 +45,7 @@ class Inquiry(Rounds):
         return (yield from self._add(evidence, request, ranks))
 
     def collect_step_counts(self, evidence: Mapping[int, Evidence], named: Sequence[int]) -> Steps[dict[int, Evidence]]:
-        """From the first rank that the report names, and from another in case that one cannot answer."""
+        """Adds the count from the first rank that the report names, and from another in case that one cannot answer."""
         states, reachable = self.job().states, set(self.reachable())
         if not named or states[named[0]].pace.position or any(state.dead for state in states):
             return dict(evidence)
@@ -56,7 +56,7 @@ class Inquiry(Rounds):
     def collect_main_threads(
         self, evidence: Mapping[int, Evidence], named: Sequence[int]
     ) -> Steps[dict[int, Evidence]]:
-        """From ranks whose stacks lack the main thread."""
+        """Adds the main thread from ranks whose stacks lack the main thread."""
         partial = [rank for rank in named if rank in evidence and evidence[rank].python]
         ranks = [rank for rank in partial if not evidence[rank].main_frames][:_SUSPECTS_IN_DEPTH]
         if not ranks:

@@ -72,11 +72,11 @@ class Leader:
         return self._wait.until
 
     def note_that_a_leader_knows(self) -> None:
-        """Some leader has asked about this monitor's rank since it failed, and will see to the end."""
+        """Notes that some leader has asked about this monitor's rank since it failed, and will see to the end."""
         self._is_attended = True
 
     def stand_down(self) -> None:
-        """Some leader has ordered the end."""
+        """Stops judging, because some leader has ordered the end."""
         self._pacer.enter(Stage.ENDED)
         self._steps.close()
         self._wait = Wait(math.inf)
@@ -96,7 +96,7 @@ class Leader:
                 yield from self._take_turn(job, leads)
 
     def _until_next_turn(self, alarms: int, is_unsettled: bool) -> Wait:
-        """A turn costs time in proportion to the ranks, so a large job takes fewer, but never misses a deadline."""
+        # A turn costs time in proportion to the ranks, so a large job takes fewer, but never misses a deadline.
         now, requests = self._pacer.now(), self._output.pending_requests()
 
         def has_news() -> bool:
@@ -148,7 +148,7 @@ class Leader:
             yield from steps
 
     def _confirm(self, suspicion: Verdict) -> Steps[None]:
-        """Heartbeats are a little old, so a suspicion becomes a verdict only on fresh states from everyone."""
+        # Heartbeats are a little old, so a suspicion becomes a verdict only on fresh states from everyone.
         self._pacer.enter(Stage.CONFIRMING)
         is_hurried = TRAITS[suspicion.cause].is_hurried
         if self._assignment().is_linked and not is_hurried:
@@ -176,13 +176,13 @@ class Leader:
             self._reported = None
 
     def _has_asked_long_enough(self, job: Job) -> bool:
-        """A monitor that sends its states and never answers delays a verdict only as long as a silent one would."""
+        # A monitor that sends its states and never answers delays a verdict only as long as a silent one would.
         if self._unconfirmed_since is None:
             self._unconfirmed_since = job.now
         return job.now - self._unconfirmed_since > job.limits.silence
 
     def _second_look(self, verdict: Verdict, job: Job) -> Steps[tuple[Verdict, Job]]:
-        """A short deadline can pass before the late rank's monitor has measured whether that rank works."""
+        # A short deadline can pass before the late rank's monitor has measured whether that rank works.
         self._inquiry.tell(Measure())
         yield from self._pacer.pause(_MEASURING)
         yield from self._inquiry.poll()
@@ -191,7 +191,7 @@ class Leader:
         return (better, later) if isinstance(better, Verdict) and better.cause is Cause.LATE else (verdict, job)
 
     def _until_all_have_connected(self) -> Wait:
-        """A rank can fail within milliseconds of init, while the other monitors are still making their connections."""
+        # A rank can fail within milliseconds of init, while the other monitors are still making their connections.
 
         def all_were_heard() -> bool:
             return all(state.pid for state in self._link.states(self._pacer.now()))

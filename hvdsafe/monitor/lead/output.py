@@ -50,12 +50,15 @@ class Output:
         return self._start(lambda: snapshots.read(assignment.folder.path, now, since))
 
     def time_of_report(self) -> Future[float]:
-        """When the folder's report was written; 0 if there is none."""
+        """Returns when the folder's report was written; 0 if there is none."""
         path = self._assignment().folder.path / store.REPORT
         return self._start(lambda: path.stat().st_mtime if path.exists() else 0.0)
 
     def wrap_up_for_report(self) -> Future[WrapUp | None]:
-        """The order that goes with the report of another monitor. None if the report is that of an earlier launch."""
+        """Returns the order that goes with the report of another monitor.
+
+        None if the report is that of an earlier launch.
+        """
         folder, seconds = self._assignment().folder.path, self._assignment().options.callback_timeout
 
         def read() -> WrapUp | None:
@@ -95,7 +98,7 @@ class Output:
         return self._start(lambda: _write(f"{line}\n{_line_for_retry(report, path, 0.0)}"))
 
     def emit(self, news: event.JobEvent) -> Future[None]:
-        """Done when all receivers have taken it or had their time."""
+        """Sends an event. The future is done when all receivers have taken it or had their time."""
         folder, settings = self._assignment().folder, self._assignment().settings
         self._folders_with_events[folder.name] = folder
 
@@ -121,7 +124,7 @@ class Output:
         self._metrics.show(figures)
 
     def close(self, has_ended_well: bool) -> None:
-        """A job that ends well leaves nothing behind, unless its user has asked for events."""
+        # A job that ends well leaves nothing behind, unless its user has asked for events.
         options = self._assignment().options
         if self._metrics is not None:
             self._metrics.close()

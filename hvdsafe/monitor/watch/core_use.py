@@ -39,7 +39,7 @@ class CoreUse:
         self._threads_at = self._steps_at = NEVER
 
     def usual(self) -> Cores:
-        """Zero while it is not known."""
+        """Returns zero while it is not known."""
         if len(self._looks) < _FEWEST_LOOKS:
             return Cores()
         return Cores(*map(median_low, zip(*self._looks)))
@@ -52,7 +52,7 @@ class CoreUse:
         self._latest = self._look(now, services) if now - self._threads_at >= window / _LOOKS else None
 
     def _has_paused(self, now: float, lengths: Sequence[float]) -> bool:
-        """A pause falls either into a timed step or between two."""
+        # A pause falls either into a timed step or between two.
         gap, self._steps_at = now - self._steps_at, now
         self._gaps.append(gap)
         self._step_lengths.extend(lengths)

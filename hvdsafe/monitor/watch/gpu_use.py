@@ -101,7 +101,7 @@ class GpuUse:
             self._devices = answer.pci_bus_ids if answer and answer.pci_bus_ids else self._devices
 
     def note_contexts(self, contexts: Sequence[Context]) -> None:
-        """As the probe has just found them."""
+        """Notes the contexts as the probe has just found them."""
         troubled = most_troubled(contexts)
         self._devices = tuple(context.pci for context in contexts if context.pci) or self._devices
         self._troubled = troubled.pci if troubled else ""
@@ -159,7 +159,7 @@ class GpuUse:
         self._wanted.set()
 
     def fresh_sample(self, patience: float) -> tuple[GpuSample | None, bool]:
-        """The freshest to be had in time, and whether NVML has failed to answer."""
+        """Returns the freshest to be had in time, and whether NVML has failed to answer."""
         is_patient = patience >= _PATIENCE
         if self._is_over or not (self._is_connected or is_patient):
             return self._latest, False

@@ -55,7 +55,10 @@ class RankProcess:
         )
 
     def status(self) -> int | None:
-        """The exit status, or minus the signal. None if the launcher was quicker and the kernel keeps no record."""
+        """Returns the exit status, or minus the signal.
+
+        None if the launcher was quicker and the kernel keeps no record.
+        """
         if self._wait_status is None and self.pidfd is not None:
             info = bytearray(struct.pack("Q", _PIDFD_INFO_EXIT).ljust(64, b"\0"))
             with debug.ignoring(OSError):
@@ -90,7 +93,7 @@ class RankProcess:
 
 
 def count_oom_kills() -> int:
-    """On this host, since it started."""
+    """Counts those on this host, since it started."""
     with debug.ignoring(OSError):
         count = re.search(rb"^oom_kill (\d+)", Path("/proc/vmstat").read_bytes(), re.MULTILINE)
         if count:

@@ -70,7 +70,7 @@ class RecordTracker:
         return self.work_seen.liveness(now, stalled_since, self.limit.excused_at >= now, spins, hold)
 
     def pause(self, now: float) -> None:
-        """The rank has been stopped since the last reading, and that time does not count."""
+        """Moves all times on. The rank has been stopped since the last reading, and that time does not count."""
         seconds, pace = now - self._read_at, self.pace
         self.pace = pace._replace(
             progress_at=pace.progress_at + seconds,
@@ -121,7 +121,10 @@ class RecordTracker:
         return tuple(Event(round(now - at, 3), name) for at, name in self._events.copy())
 
     def _when(self, stamp: int, reading: Reading) -> float:
-        """Of something that the last reading did not have. The rank's clock runs on while the job is suspended."""
+        """Returns the time of something that the last reading did not have.
+
+        The rank's clock runs on while the job is suspended.
+        """
         return max(self._read_at - (reading.read_at - stamp) / 1e9, self._previous_read_at)
 
     def _active_at(self) -> float:
@@ -220,7 +223,7 @@ class RecordTracker:
         )
 
     def _hard_limits(self, now: float, reading: Reading, awaited: Sequence[Section]) -> Limit:
-        """Any thread's deadline holds. But only a section that training waits for excuses the rank."""
+        # Any thread's deadline holds. But only a section that training waits for excuses the rank.
         limit, deadlines = Limit(excused_at=self.limit.excused_at), [math.inf]
         for section in reading.sections:
             if section.timeout < math.inf:

@@ -92,7 +92,7 @@ class Sampler:
         )
 
     def _ask_python(self, stall: Stall, active: list[Worker]) -> None:
-        """Without an answer, the last one stands."""
+        # Without an answer, the last one stands.
         # One question at a time: a rank that holds the GIL would let them pile up.
         if self._question is None or self._clock() - self._asked_at > _ANSWER_LOST:
             numbers = tuple(found.id for found in active if found.kind is Kind.NATIVE)

@@ -26,7 +26,7 @@ class HandledSignals:
             return self._count
 
     def take_request_to_end(self) -> bool:
-        """Whether one has come since the last call."""
+        """Returns whether one has come since the last call."""
         self.count()
         with self._lock:
             was_asked, self._was_asked_to_end = self._was_asked_to_end, False

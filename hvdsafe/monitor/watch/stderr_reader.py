@@ -33,7 +33,7 @@ class StderrReader:
             time.sleep(pause())
 
     def catch_up(self) -> None:
-        """It may block, as a log on a dead mount would."""
+        """Reads the new output. It may block, as a log on a dead mount would."""
         with self._lock, debug.ignoring(OSError):
             if self._copy is not None:
                 start, end = self._unread(stderr_relay.count_copied(self._copy))
@@ -51,7 +51,7 @@ class StderrReader:
         return start, end
 
     def await_relay(self, seconds: float) -> None:
-        """Until all that the rank has written has been passed on."""
+        """Waits until all that the rank has written has been passed on."""
         if self._pipe is not None:
             linux.await_empty(self._pipe, seconds)
 

@@ -20,7 +20,7 @@ _CERTAINTY = 3.5  # standard deviations
 
 
 def spread(values: Sequence[float]) -> Spread:
-    """The median, and the values between which the true one lies, whatever their distribution."""
+    """Returns the median, and the values between which the true one lies, whatever their distribution."""
     ordered = sorted(round(value, 5) for value in values)
     margin = max(0, math.floor((len(ordered) - _CERTAINTY * math.sqrt(len(ordered))) / 2))
     return Spread(ordered[margin], median_low(ordered), ordered[-1 - margin])

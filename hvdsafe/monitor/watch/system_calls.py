@@ -73,7 +73,7 @@ class Subject(NamedTuple):
 
 
 def current(pid: int, thread: int) -> str:
-    """The same text for as long as the thread stays in one call. Raises OSError."""
+    """Returns the same text for as long as the thread stays in one call. Raises OSError."""
     return Path(f"/proc/{pid}/task/{thread}/syscall").read_text()
 
 

@@ -214,7 +214,7 @@ class Watcher:
             self._gpu_check = threads.start("fault", self._confirm_gpu_fault)
 
     def _confirm_gpu_fault(self) -> None:
-        """A line in the log may be a quotation or a child's. Only the driver can say that the context is lost."""
+        # A line in the log may be a quotation or a child's. Only the driver can say that the context is lost.
         self._gpu_fault = next((found.error for found in self.probe_gpus() if found.state is ContextState.FAULT), "")
         self.look_soon()
 
