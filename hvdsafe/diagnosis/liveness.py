@@ -13,8 +13,11 @@ class LivenessTracker:
         self._last_work = self._examined = Finding(Waiting.BLOCKED)
         self._failed_sensor = ""
 
+    def restart_clock(self, at: float) -> None:
+        """Starts the time of being blocked anew without claiming any work, as a new phase does."""
+        self.note_work(at, Finding(Waiting.BLOCKED))
+
     def note_work(self, at: float, finding: Finding) -> None:
-        """Notes work. A finding of BLOCKED starts the time anew without claiming any work, as a new phase does."""
         self._failed_sensor = finding.failed_sensor or self._failed_sensor
         if finding.waiting is Waiting.ADVANCING:
             self._advanced_at = max(self._advanced_at, at)

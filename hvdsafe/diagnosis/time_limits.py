@@ -21,7 +21,7 @@ class Ends(NamedTuple):
     at_busy_timeout: bool  # if any rank does
 
 
-LIMITS = {
+ENDED_BY = {
     Waiting.DECLARED: Ends(at_timeout=False, at_busy_timeout=False),  # `deadlines.hard_deadline` keeps its own
     Waiting.ADVANCING: Ends(at_timeout=False, at_busy_timeout=False),  # but a rank that waits for it is blocked
     Waiting.OPAQUE: Ends(at_timeout=False, at_busy_timeout=True),
@@ -43,7 +43,7 @@ def decide(job: Job) -> Verdict | Spared:
     unexamined = [state for state in job.present if job.spins(state) and state.liveness.examined_at <= job.now - late]
     if unexamined:
         return _spare(job, limit)._replace(to_examine=ranks_of(unexamined), seconds_late=late)
-    if quiet >= limit and all(LIMITS[job.waiting(state)[0]].at_timeout for state in job.present if not state.stopped):
+    if quiet >= limit and all(ENDED_BY[job.waiting(state)[0]].at_timeout for state in job.present if not state.stopped):
         verdict = blame_quiet_job(job, f"no progress and no sign of life for {duration(quiet)} ({limit_in_words})")
         if verdict is not None:
             return verdict
@@ -70,7 +70,7 @@ def _limited(job: Job) -> list[RankState]:
 def _busy_for(job: Job, *kinds: Waiting) -> float:
     """Returns the longest time that counts against busy_timeout. That before the end of a timed section does not."""
     waits = [job.waiting(state) for state in _limited(job)]
-    starts = [since for kind, since in waits if LIMITS[kind].at_busy_timeout and kind in (kinds or LIMITS)]
+    starts = [since for kind, since in waits if ENDED_BY[kind].at_busy_timeout and kind in (kinds or ENDED_BY)]
     excused_at = max((state.limit.excused_at for state in job.present if not state.stopped), default=NEVER)
     return job.now - max(min(starts, default=job.now), excused_at)
 
@@ -133,7 +133,7 @@ def _spare(job: Job, limit: float) -> Spared:
 
 
 def _latest_end(job: Job) -> str:
-    is_limited = any(LIMITS[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
+    is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
     if not is_limited or math.isinf(job.limits.busy_timeout):
         return ""
     left = max(job.limits.busy_timeout - _busy_for(job), 0.0)

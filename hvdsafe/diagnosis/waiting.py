@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hvdsafe.diagnosis import known_waits, work
-from hvdsafe.diagnosis.work import Relevance, Work
+from hvdsafe.diagnosis.work import Measurement, Relevance
 from hvdsafe.model.samples import Examination, Kind, Sample, Sensor, Sleep, Use, Worker
 from hvdsafe.model.state import Waiting
 from hvdsafe.util.text import size
@@ -69,14 +69,19 @@ class StallJudge:
         return _computing_natively(computing, sample)
 
 
-def _signs_of_work(works: Sequence[Work], awaited: Sequence[Work], sample: Sample) -> Iterator[Finding]:
+def _signs_of_work(works: Sequence[Measurement], awaited: Sequence[Measurement], sample: Sample) -> Iterator[Finding]:
     """Yields the strongest first."""
     for found in sorted(works, key=lambda found: (found.relevance, -sum(found.moved.values()))):
         if found.moves_data:
-            yield Finding(Waiting.ADVANCING, _moving(found, sample))
+            # A server may be moving the data of other clients, for ever.
+            yield Finding(
+                Waiting.OPAQUE if found.worker.kind is Kind.SERVER else Waiting.ADVANCING, _moving(found, sample)
+            )
     for found in works:
-        if found.kept:
-            yield Finding(Waiting.ADVANCING, f"{_name(found.worker)} is filling memory ({_rate(found.kept, sample)})")
+        if found.memory_growth and found.worker.kind is not Kind.SERVER:
+            yield Finding(
+                Waiting.ADVANCING, f"{_name(found.worker)} is filling memory ({_rate(found.memory_growth, sample)})"
+            )
     if sample.shuffle_buffer_grew and sample.in_framework:
         yield Finding(Waiting.ADVANCING, "it is filling a shuffle buffer")
     for found in works:
@@ -106,7 +111,7 @@ def _signs_of_work(works: Sequence[Work], awaited: Sequence[Work], sample: Sampl
         yield Finding(Waiting.POLLING, "it is hidden by a failed sensor", failed_sensor=unseen)
 
 
-def _light_work(found: Work, sample: Sample) -> Iterator[Finding]:
+def _light_work(found: Measurement, sample: Sample) -> Iterator[Finding]:
     worker, done = found.worker, found.worker.done
     moved = {doing: count for doing, count in found.moved.items() if doing != "writing" or work.writes_blocks(done)}
     if moved and not found.computes:
@@ -138,7 +143,7 @@ def _computing(doing: str, worker: Worker, sample: Sample) -> Finding:
     return Finding(Waiting.OPAQUE, f"{_name(worker)} is {doing} ({worker.done.cpu / sample.seconds:.0%} of a core)")
 
 
-def _moving(found: Work, sample: Sample) -> str:
+def _moving(found: Measurement, sample: Sample) -> str:
     doing = max(found.moved, key=found.moved.__getitem__)
     return f"{_name(found.worker)} is {doing} ({_rate(found.moved[doing], sample)})"
 

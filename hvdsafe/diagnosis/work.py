@@ -34,17 +34,17 @@ class Relevance(enum.IntEnum):
     BACKGROUND = enum.auto()  # only hard work counts, or far more than it did while the job was stepping
 
 
-class Work(NamedTuple):
+class Measurement(NamedTuple):
     worker: Worker
     relevance: Relevance
     computes: bool
     moved: dict[str, float]  # bytes, by what it is doing with them
     moves_data: bool  # they are more than its allowance
-    kept: float  # bytes of memory
+    memory_growth: float
     excess: Use  # what it has lately used beyond its allowance
 
 
-def measure(sample: Sample, excess: Mapping[int, Use]) -> list[Work]:
+def measure(sample: Sample, excess: Mapping[int, Use]) -> list[Measurement]:
     """`excess` is that of each worker at the last sample."""
     workers = [worker for worker in sample.workers if not _is_service(worker)]
     relevance = {worker.id: _relevance(worker, sample) for worker in workers}
@@ -65,10 +65,10 @@ def measure(sample: Sample, excess: Mapping[int, Use]) -> list[Work]:
         computes = computes or (own is Relevance.AWAITED and worker in sharing_the_gil)
         moves_data = bool(moved and is_over.bytes)
         grows = worker.done.page_faults and worker.done.memory >= GROWTH * max(sample.seconds, 1)
-        kept = worker.done.memory if grows and (computes or own is Relevance.AWAITED) else 0.0
+        memory_growth = worker.done.memory if grows and (computes or own is Relevance.AWAITED) else 0.0
         # An excess that has counted once is used up, so that it cannot make a later trickle count.
         level = Use(0.0 if computes else level.cpu, 0.0 if moves_data else level.bytes)
-        found.append(Work(worker, own, bool(computes), moved, moves_data, kept, level))
+        found.append(Measurement(worker, own, bool(computes), moved, moves_data, memory_growth, level))
     return found
 
 
@@ -124,10 +124,10 @@ def _handles_data(worker: Worker, sample: Sample) -> bool:
     if done.storage_read > done.read / 2:
         return True
     moves_blocks = reads_blocks(done) or writes_blocks(done)
-    if sample.in_framework or sample.awaited.is_python_wait:  # training waits for someone
-        may_transfer = (worker.is_new and worker.sleep is Sleep.SOCKET) or (
-            sample.reads_input and worker.kind is Kind.NATIVE
-        )
+    # An old tracker may read blocks too, as one that watches memory does in /proc/PID/smaps.
+    is_in_pool = sample.in_framework and worker.kind is Kind.NATIVE
+    if is_in_pool or (worker.is_new and sample.awaited.is_python_wait):
+        may_transfer = sample.reads_input if is_in_pool else worker.sleep is Sleep.SOCKET
         if moves_blocks or (may_transfer and done.sent + done.received > 0):
             return True
     in_blocks = done.sent + done.received + (done.read + done.written if moves_blocks else 0)

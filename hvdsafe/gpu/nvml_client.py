@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import socket
 import subprocess
+import zlib
 
 from hvdsafe.util import debug, linux, spawn
 
 
 def connect(launch: str, debug_target: str) -> socket.socket:
     """Raises OSError."""
-    # Another job may see other GPUs, and another container other pids. The kernel frees the name with its process.
-    address = f"\0hvdsafe-nvml-{launch}-{os.stat('/proc/self/ns/pid').st_ino}"
+    # Ranks share it only if they see the same pids and GPUs. A scheduler may confine each task to its own GPU.
+    devices = sorted(path for path in glob.glob("/dev/nvidia[0-9]*") if os.access(path, os.R_OK))
+    view = zlib.crc32(f"{os.stat('/proc/self/ns/pid').st_ino} {devices}".encode())
+    address = f"\0hvdsafe-nvml-{launch}-{view}"  # the kernel frees the name with its process
     connection = socket.socket(socket.AF_UNIX)
     with socket.socket(socket.AF_UNIX) as listener:
         is_first = False

@@ -8,6 +8,7 @@ from typing import Any
 
 from hvdsafe.launchers.description import Launcher, Parent, ancestors, parent_has_name
 
+_INITS = ("tini", "tini-static", "docker-init", "dumb-init", "catatonit", "podman-init")
 _HOST_INITS = ("systemd", "init")  # they adopt orphans, and do not end with them
 
 
@@ -16,7 +17,8 @@ def _ends_with_rank() -> bool:
 
 
 def _as_parent() -> Parent | None:
-    if not _ends_with_rank():
+    # A shell as process 1 may signal one process or the group.
+    if os.getpid() != 1 and not (os.getppid() == 1 and parent_has_name(*_INITS)):
         return None
     return Parent(signals_group=any(map(_signals_group, ancestors(os.getpid(), "name", "cmdline", "environ"))))
 

@@ -7,13 +7,13 @@ import re
 
 CLOCK_SLACK = 2.0  # file systems round their times, and a file server has a clock of its own
 
-_LOG_FILE = re.compile(r"\.(out|err)$|(?<![a-z])(logs?|tfevents)(?![a-z])", re.IGNORECASE)
+_LOG_FILE = re.compile(r"\.(log|out|err)(\.\d+)?$|(?<![a-z])logs?\.txt$|tfevents", re.IGNORECASE)
 _OTHER_FOLDER = re.compile(
     r"^/(proc|sys|dev)/(?!shm/)|/(\.?cache|__pycache__|wandb|mlruns|\.aim|\.cometml-runs|\.neptune|\.nv|\.triton)/"
     r"|/torchinductor_"
 )
 _OTHER_FILE = re.compile(
-    r"\.(py|pyc|so|csv|tsv|jsonl|lock|pid)$|(?<![a-z])(cached?|history|metrics|stats)(?![a-z])",
+    r"\.(py|pyc|so|csv|tsv|jsonl|lock|pid)$|(?<![a-z])(logs?|cached?|history|metrics|stats)(?![a-z])",
     re.IGNORECASE,
 )
 

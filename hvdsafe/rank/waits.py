@@ -30,11 +30,12 @@ _RUNNERS = ("run", "_worker", "worker", "_bootstrap", "_bootstrap_inner")  # the
 _TAKES = {"get", "get_nowait", "task_done"}
 # For each wait of a queue, an event or a semaphore, the methods that can end it.
 _ENDED_BY = {
-    "get": {"put", "put_nowait"},
-    "put": _TAKES,
-    "join": {"task_done"},
-    "wait": {"set", "notify", "notify_all"},
-    "acquire": {"release"},
+    ("queue.py", "get"): {"put", "put_nowait"},
+    ("queue.py", "put"): _TAKES,
+    ("queue.py", "join"): {"task_done"},
+    ("threading.py", "wait"): {"set", "notify", "notify_all"},
+    ("threading.py", "wait_for"): {"notify", "notify_all"},
+    ("threading.py", "acquire"): {"release"},
 }
 _CALL_NOTHING = ("RESUME", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 _MOST_WORKERS = 256
@@ -100,8 +101,12 @@ def _frames_of_wait(frames: list[types.FrameType]) -> list[types.FrameType]:
 def _owned_workers(
     waiting: list[types.FrameType], frames: list[types.FrameType], everyone: dict[int, PythonThread]
 ) -> set[int]:
-    """Returns the thread or process that is joined, or those that a library's loader has as its attributes."""
+    """Returns the thread or process that is joined, or the workers of a pool or of a library's loader."""
     held = [frame.f_locals.get("self") for frame in waiting]
+    for frame in waiting:
+        if frame.f_code.co_filename.endswith("/multiprocessing/pool.py"):  # a pool, or a result that has its pool
+            owner = frame.f_locals.get("self")
+            held += _attributes_of(owner) + _attributes_of(getattr(owner, "_pool", None))
     for caller in frames[len(waiting) :][:1]:
         if not is_users(caller.f_code.co_filename) and any(at.f_code.co_name in ("__next__", "get") for at in frames):
             held += _attributes_of(caller.f_locals.get("self"))
@@ -132,11 +137,10 @@ def _able_to_end(waiting: list[types.FrameType], everyone: dict[int, PythonThrea
     outermost = waiting[-1]
     if "/concurrent/futures/" in outermost.f_code.co_filename:
         futures = outermost.f_locals.get("fs")  # the program's own iterator at first, which must not be consumed
-        wanted = list(futures) if isinstance(futures, (set, list, tuple)) else [outermost.f_locals.get("self")]
+        wanted = list(futures) if isinstance(futures, (set, list, tuple)) else []
+        wanted += [frame.f_locals.get("self") for frame in waiting]
         return {number for number, python in everyone.items() if _futures_run_by(python) & set(map(id, wanted))}
-    if not outermost.f_code.co_filename.endswith(("/queue.py", "/threading.py")):
-        return set()
-    methods = _ENDED_BY.get(outermost.f_code.co_name, set())
+    methods = _ENDED_BY.get((os.path.basename(outermost.f_code.co_filename), outermost.f_code.co_name), set())
     return {number for number, python in everyone.items() if methods & _methods_called_by(python)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import re
@@ -30,6 +31,7 @@ from hvdsafe.util.linux import ASKED_TO_END, write_all
 from hvdsafe.util.processes import kill_all, with_descendants
 from hvdsafe.util.text import duration, say
 
+_SLOW_READER = 60.0  # seconds; arbitrary
 _REPORT_PATH = re.compile(rb"(?<=\s)/\S*/report\.txt")
 
 
@@ -97,7 +99,8 @@ class Attempt:
         except OSError as error:
             raise UsageError(f"Cannot start '{command[0]}': {error.strerror}.") from error
         signals.pass_to(self._job)
-        streams = {1: self._job.stdout, 2: self._job.stderr}
+        self._writing_to: set[int] = set()
+        self._streams = streams = {1: self._job.stdout, 2: self._job.stderr}
         self._copying = [
             threads.start("log", partial(self._copy_log, stream.fileno(), target))
             for target, stream in streams.items()
@@ -116,7 +119,7 @@ class Attempt:
                     say(f"killed mpirun, which still waited for the lost host {duration(grace)} after the report.")
             time.sleep(0.1)
         self._signals.pass_to(None)
-        futures.wait(self._copying, 3.0)
+        self._finish_copying()
         path, report, returncode = self._find_report(), None, self._job.returncode
         with debug.ignoring(FileError):
             report = None if path is None else store.read_report(path.with_suffix(".json"))
@@ -129,6 +132,16 @@ class Attempt:
             cause = cause or self._cause
         return Ending(status, cause if status else "", report, path.parent if path and report else None, self._files)
 
+    def _finish_copying(self) -> None:
+        """Waits for a slow reader of the log, and has `cat` go on for a process that the job has left running."""
+        deadline = time.monotonic() + _SLOW_READER
+        while futures.wait(self._copying, 3.0).not_done and self._writing_to and time.monotonic() < deadline:
+            pass
+        if not all(copying.done() for copying in self._copying):
+            for target, stream in self._streams.items():
+                if stream is not None:
+                    atexit.register(subprocess.Popen, ["cat"], stdin=stream, stdout=target, stderr=subprocess.DEVNULL)
+
     def _copy_log(self, source: int, target: int) -> None:
         log_filter, unfinished = LogFilter(self._token), b""
         for chunk in iter(partial(os.read, source, 1 << 16), b""):
@@ -139,8 +152,10 @@ class Attempt:
             lines, _, unfinished = (unfinished[-4096:] + text).rpartition(b"\n")
             if b"/report.txt" in lines:
                 self._quoted_reports.update(Path(os.fsdecode(path)) for path in _REPORT_PATH.findall(lines))
+            self._writing_to.add(target)
             with debug.ignoring(OSError):  # with the log gone, the job must still be able to write
                 write_all(target, text)
+            self._writing_to.discard(target)
         with debug.ignoring(OSError):
             write_all(target, log_filter.held)
 

@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -40,6 +41,14 @@ def test_no_line_of_the_protocol_reaches_the_log(jobs, redirection):
     launcher = [*retry("-n", "2"), "sh", "-c", f'"$@" {redirection}', "sh", *local_launcher(2)]
     outcome = jobs.run("unattended.hangs", launcher=launcher)
     assert outcome.log.count("ending the job") == 2 and not re.search(r"hvdsafe retry \w{16}", outcome.log), outcome.log
+
+
+def test_a_process_that_outlives_retry_can_still_print(jobs):
+    script = "(until [ -e go ]; do sleep 0.05; done; echo late) &"
+    with subprocess.Popen([*retry(), "sh", "-c", script], cwd=jobs.folder, stdout=subprocess.PIPE) as command:
+        status = command.wait(LIMIT)
+        jobs.touch("go")
+        assert (status, command.communicate(timeout=LIMIT)[0]) == (0, b"late\n")
 
 
 def test_a_job_that_resumes_is_restarted_as_often_as_it_needs(jobs, closed_port):

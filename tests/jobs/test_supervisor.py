@@ -12,7 +12,15 @@ from tests.jobs.surroundings import AS_PROCESS_1, can_make_containers
 
 RUN = ("-m", "hvdsafe", "run")
 # As tini does, it ends with its child, and the kernel then kills the rest of the container.
-INIT = [sys.executable, "-c", "import subprocess, sys; status = subprocess.call(sys.argv[1:]); sys.exit(abs(status))"]
+INIT = [
+    sys.executable,
+    "-c",
+    """
+import pathlib, subprocess, sys
+pathlib.Path("/proc/self/comm").write_text("tini")
+sys.exit(abs(subprocess.call(sys.argv[1:])))
+""",
+]
 
 
 @pytest.fixture(params=[[], INIT], ids=["as process 1", "under an init"])

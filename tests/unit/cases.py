@@ -12,6 +12,7 @@ WRITES = {"cpu": 0.001, "wakeups": 10, "written": 41_000, "write_calls": 10, "st
 TRICKLES = {"cpu": 0.0001, "wakeups": 5, "read": 320, "read_calls": 5}
 LOGS = {"sleep": Sleep.TIMER, "cpu": 0.002, "wakeups": 100, "written": 12_000, "write_calls": 100}
 SAMPLES = {"is_steady": True, "cpu": 0.01, "wakeups": 4, "read": 30_000, "read_calls": 40}
+NEW_DAEMON = {"is_steady": True, "is_new": True, "python": {"is_daemon": True}}
 UNSEEN = {"sleep": Sleep.UNKNOWN, "cpu": 0.001, "wakeups": 20}
 
 
@@ -130,8 +131,13 @@ CASES = {
         OPAQUE,
     ),
     "waits for a tracker's idle service": (sample(worker(OTHER, Kind.CHILD, **SAMPLES, is_peer=True)), BLOCKED),
-    "a steady loader reads blocks": (in_python_wait(worker(OTHER, is_steady=True, read=8192, read_calls=2)), ADVANCING),
-    "a steady sampler reads /proc": (in_python_wait(worker(OTHER, **SAMPLES)), BLOCKED),
+    "a new daemon reads blocks": (in_python_wait(worker(OTHER, **NEW_DAEMON, read=8192, read_calls=2)), ADVANCING),
+    "a new sampler reads /proc": (in_python_wait(worker(OTHER, **{**SAMPLES, **NEW_DAEMON})), BLOCKED),
+    "an old child reads smaps": (
+        in_python_wait(worker(OTHER, Kind.CHILD, is_steady=True, read=2e5, read_calls=70)),
+        BLOCKED,
+    ),
+    "a server serves others": (sample(worker(OTHER, Kind.SERVER, is_peer=True, sent=5e6)), OPAQUE),
     "a steady uploader sends 2 MB": (
         sample(worker(OTHER, sleep=Sleep.SOCKET, is_steady=True, cpu=0.01, wakeups=9, sent=2e6)),
         ADVANCING,

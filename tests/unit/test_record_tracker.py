@@ -61,7 +61,7 @@ class Simulation:
         while self._next_tick <= end:
             self.now, self._next_tick = self._next_tick, self._next_tick + TICK
             if is_alive:
-                self.tracker.work_seen.note_work(self.now, Finding(Waiting.OPAQUE, "it is writing"))
+                self.tracker.liveness_tracker.note_work(self.now, Finding(Waiting.OPAQUE, "it is writing"))
             if held is Held.STOPPED:
                 self.tracker.pause(self.now)
             tracker = self.tracker

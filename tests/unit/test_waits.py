@@ -91,6 +91,23 @@ def test_a_future_leads_to_its_own_worker(over, wait):
     assert_leads_to(lambda: wait(future), workers.get(timeout=LIMIT))
 
 
+def test_a_map_leads_to_its_worker(over):
+    def work(_):
+        workers.put(threading.current_thread())
+        over()
+
+    pool, workers = concurrent.futures.ThreadPoolExecutor(1), queue.Queue()
+    results = pool.map(work, [0])
+    pool.shutdown(wait=False)
+    assert_leads_to(lambda: list(results), workers.get(timeout=LIMIT))
+
+
+def test_a_join_of_a_thread_leads_to_no_consumer_of_a_queue(over):
+    start(lambda lines: over() and lines.task_done(), queue.Queue())
+    joined = start(over)
+    assert_leads_to(joined.join, joined)
+
+
 def test_following_never_consumes_the_program_s_iterator():
     futures = [concurrent.futures.Future() for _ in range(3)]
     given = iter(futures)
@@ -140,7 +157,7 @@ def test_a_pool_s_result_leads_to_its_processes():
         result = pool.apply_async(time.sleep, [LIMIT])
         waiter, deadline = start(result.wait, LIMIT), time.monotonic() + LIMIT
         pids = {child.pid for child in multiprocessing.active_children()}
-        while not pids <= set(waits.follow(waits.python_threads(), [waiter.native_id], False).possible):
+        while not pids <= set(waits.follow(waits.python_threads(), [waiter.native_id], False).ids):
             assert time.monotonic() < deadline
             time.sleep(0.01)
 

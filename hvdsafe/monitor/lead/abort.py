@@ -34,7 +34,7 @@ _FOR_THE_REPORT = 1.0
 _TIME_FORMAT = "%Y-%m-%dT%H:%M:%S%z"
 
 
-class Abort:
+class AbortProcedure:
     def __init__(
         self,
         verdict: Verdict,

@@ -25,7 +25,7 @@ from hvdsafe.model.state import NEVER, Phase, Process
 from hvdsafe.model.verdict import Spared, Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead import finishing
-from hvdsafe.monitor.lead.abort import Abort
+from hvdsafe.monitor.lead.abort import AbortProcedure
 from hvdsafe.monitor.lead.adviser import Adviser
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
@@ -169,7 +169,7 @@ class Leader:
                 yield from self._pacer.result_of(self._output.say(f"ending {left}: {verdict.why}."))
             self._end_without_report(verdict.status, is_abort=False)
             return
-        abort = Abort(
+        abort = AbortProcedure(
             verdict, job, others.evidence, self._assignment(), self._inquiry, self._output, self._announcer, self._pacer
         )
         if not (yield from abort.run()):

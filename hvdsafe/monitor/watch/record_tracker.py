@@ -40,7 +40,7 @@ class RecordTracker:
         self.phase = Phase.LOADING
         self.work = Work(since=now)
         self.pace = Pace(starting=True, phase_at=now)
-        self.work_seen = LivenessTracker(now)
+        self.liveness_tracker = LivenessTracker(now)
         self.limit = Limit()
         self.groups = Groups()
         self.activity = IDLE  # of the training thread
@@ -67,7 +67,7 @@ class RecordTracker:
     def liveness(self, now: float, options: Options, spins: bool) -> Liveness:
         stalled_since = max(self.pace.progress_at, self.pace.phase_at, self.limit.excused_at)
         hold = min(options.shortest_limit, options.busy_timeout, self.limit.allowance) / 2
-        return self.work_seen.liveness(now, stalled_since, self.limit.excused_at >= now, spins, hold)
+        return self.liveness_tracker.liveness(now, stalled_since, self.limit.excused_at >= now, spins, hold)
 
     def pause(self, now: float) -> None:
         """Moves all times on. The rank has been stopped since the last reading, and that time does not count."""
@@ -77,7 +77,7 @@ class RecordTracker:
             synced_at=pace.synced_at + seconds,
             phase_at=pace.phase_at + seconds,
         )
-        self.work_seen.shift(seconds)
+        self.liveness_tracker.shift(seconds)
         self.work = self.work._replace(since=self.work.since + seconds)
         self.limit = self.limit._replace(excused_at=self.limit.excused_at + seconds)
         self._slot_since = [since + seconds for since in self._slot_since]
@@ -92,7 +92,7 @@ class RecordTracker:
         if reading.facts.phase is not self.phase:
             self.phase, self._slot_since[0], self._slot_lag[0] = reading.facts.phase, now, 0.0
             self.pace = self.pace._replace(phase_at=now)
-            self.work_seen.note_work(now, Finding(Waiting.BLOCKED))
+            self.liveness_tracker.restart_clock(now)
         if before is None or reading.slots != before.slots or reading.steps != before.steps:
             self._note_movement(now, before or reading, reading)
             self._note_counts(reading, size)
@@ -128,7 +128,7 @@ class RecordTracker:
         return max(self._read_at - (reading.read_at - stamp) / 1e9, self._previous_read_at)
 
     def _active_at(self) -> float:
-        return max(self.pace.progress_at, self.work_seen.alive_at, self.limit.excused_at)
+        return max(self.pace.progress_at, self.liveness_tracker.alive_at, self.limit.excused_at)
 
     def _note_movement(self, now: float, before: Reading, reading: Reading) -> None:
         since_before = self._slot_since[0]
@@ -156,9 +156,9 @@ class RecordTracker:
         elif grew(layout.FAILED_COLLECTIVES):
             self._failures_in_a_row += grew(layout.FAILED_COLLECTIVES)
         elif self._failures_in_a_row < _RETRIES and grew(layout.BATCHES, counted):
-            self.work_seen.note_work(now, Finding(Waiting.ADVANCING, "it is taking batches"))
+            self.liveness_tracker.note_work(now, Finding(Waiting.ADVANCING, "it is taking batches"))
         elif self._failures_in_a_row < _RETRIES and self._slot_since[0] != since_before:
-            self.work_seen.note_work(now, Finding(Waiting.OPAQUE, ENTERING_CALLS))
+            self.liveness_tracker.note_work(now, Finding(Waiting.OPAQUE, ENTERING_CALLS))
 
     def _note_training_threads(self, reading: Reading) -> None:
         first, *others = (slot.words for slot in reading.slots)
@@ -199,7 +199,7 @@ class RecordTracker:
         has_closed = any(section.id not in self._section_since for section in self._awaited_sections)
         self._awaited_sections = awaited
         if (has_opened or has_closed) and self._failures_in_a_row < _RETRIES:
-            self.work_seen.note_work(now, Finding(Waiting.OPAQUE, "it is going through sections"))
+            self.liveness_tracker.note_work(now, Finding(Waiting.OPAQUE, "it is going through sections"))
 
     def _work(self, reading: Reading, sections: Sequence[Section]) -> Work:
         self.activity = activity = reading.slots[0].activity

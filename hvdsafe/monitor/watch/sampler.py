@@ -30,7 +30,7 @@ class Stall(NamedTuple):
     has_python: bool  # the interpreter is still there to ask
 
 
-class Sources(NamedTuple):
+class SamplerInputs(NamedTuple):
     process: RankProcess
     control: Control
     count_signals: Callable[[], int]  # both since the monitor began
@@ -38,7 +38,7 @@ class Sources(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, sources: Sources, stall: Stall, clock: Callable[[], float]) -> None:
+    def __init__(self, sources: SamplerInputs, stall: Stall, clock: Callable[[], float]) -> None:
         self._sources, self._clock = sources, clock
         self._counters = WorkerCounters(sources.process.pid, stall.stepped_at)
         self._sampled_at = self._asked_at = clock()

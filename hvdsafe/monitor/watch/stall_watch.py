@@ -12,7 +12,7 @@ from hvdsafe.diagnosis.liveness import LivenessTracker
 from hvdsafe.diagnosis.waiting import Finding, StallJudge
 from hvdsafe.model.samples import Examination, Kind, Sample
 from hvdsafe.model.state import NEVER, Waiting
-from hvdsafe.monitor.watch.sampler import Sampler, Sources, Stall
+from hvdsafe.monitor.watch.sampler import Sampler, SamplerInputs, Stall
 from hvdsafe.util import codec, debug
 
 _SHORTEST_PAUSE = 0.3  # CPU time is counted in ticks of 10 ms
@@ -22,7 +22,7 @@ _CPU_SHARE = 0.06  # of a core; with very many threads, samples become rarer
 Examine = Callable[[Callable[[Examination], bool]], Examination]
 
 
-class Current(NamedTuple):
+class LastSample(NamedTuple):
     """What the last sample of this stall has shown."""
 
     spins: bool = False
@@ -34,8 +34,8 @@ class Current(NamedTuple):
 class StallWatch:
     """`run` needs a thread of its own, which sleeps while the rank keeps its pace."""
 
-    def __init__(self, sources: Sources, clock: Callable[[], float]) -> None:
-        self.current = Current()
+    def __init__(self, sources: SamplerInputs, clock: Callable[[], float]) -> None:
+        self.current = LastSample()
         self.examined_at = NEVER
         self._sources, self._clock = sources, clock
         self._stall: Stall | None = None
@@ -89,7 +89,7 @@ class StallWatch:
             self._news.wait(max(pause, (time.thread_time() - began) / _CPU_SHARE))
             self._news.clear()
             stall = self._stall
-        self.current = Current()
+        self.current = LastSample()
 
     def _judge(self, judge: StallJudge, sample: Sample) -> None:
         if debug.is_on():
@@ -101,7 +101,7 @@ class StallWatch:
         wanted = judge.awaited.union(sample.awaited.possible)
         children = [found for found in sample.workers if found.kind is Kind.CHILD]
         awaited_children = frozenset(found.id for found in children if wanted.intersection((found.id, *found.family)))
-        self.current = Current(judge.spins, judge.awaited, awaited_children, sample.awaits_remote)
+        self.current = LastSample(judge.spins, judge.awaited, awaited_children, sample.awaits_remote)
 
     def _examine(self, judge: StallJudge) -> bool:
         """Carries out the order to examine the rank, if there is one. Returns whether that has touched the rank."""

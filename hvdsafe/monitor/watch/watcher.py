@@ -12,7 +12,6 @@ import socket
 from concurrent.futures import Future
 from typing import Callable
 
-from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.launchers import launcher
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Context, ContextState
@@ -28,7 +27,6 @@ from hvdsafe.model.state import (
     Process,
     RankState,
     Trouble,
-    Waiting,
 )
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch import procfs
@@ -36,7 +34,7 @@ from hvdsafe.monitor.watch.gpu_use import GpuUse, Training
 from hvdsafe.monitor.watch.log_scanner import LogScanner
 from hvdsafe.monitor.watch.process import RankProcess, count_oom_kills
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
-from hvdsafe.monitor.watch.sampler import Sources, Stall
+from hvdsafe.monitor.watch.sampler import SamplerInputs, Stall
 from hvdsafe.monitor.watch.signals import HandledSignals
 from hvdsafe.monitor.watch.stall_watch import StallWatch
 from hvdsafe.monitor.watch.stderr_reader import StderrReader
@@ -69,7 +67,7 @@ class Watcher:
         self.log_scanner = LogScanner()
         self.stderr = StderrReader(descriptors, assignment().options.read_stderr, self._hear)
         self.gpu = GpuUse(process.pid, control, assignment, self._training, clock)
-        sources = Sources(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
+        sources = SamplerInputs(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
         self.stall_watch = StallWatch(sources, clock)
         self.facts = Facts()
         self.state = RankState(assignment().rank, socket.gethostname(), process.pid, clock(), Phase.LOADING)
@@ -106,9 +104,9 @@ class Watcher:
         if self._is_suspended:
             tracker.pause(now)
         elif was_suspended:  # a job is resumed rank by rank, and the first to wake must give the others time
-            tracker.work_seen.note_work(now, Finding(Waiting.BLOCKED))
+            tracker.liveness_tracker.restart_clock(now)
         stall = self.stall_watch.current
-        self.stall_watch.pass_findings_to(tracker.work_seen, counts_work=not tracker.pace.retrying)
+        self.stall_watch.pass_findings_to(tracker.liveness_tracker, counts_work=not tracker.pace.retrying)
         tracker.update(now, reading, assignment.options, assignment.size, stall.awaited)
         if stall.awaits_remote and not assignment.settings.is_timeout_given:
             tracker.allow_for_server()
