@@ -13,6 +13,7 @@ import os
 import select
 import stat
 import sys
+import time
 
 from hvdsafe.util import debug, linux
 
@@ -20,6 +21,9 @@ DRAIN_LIMIT = 2.0
 _RING = 1 << 20
 _COUNT = 8  # bytes before the ring: how many have been put into it in all
 _EVERYTHING = 1 << 20
+# Waking for each line of a flood costs the writer a third of its speed, so the relay lets lines gather.
+_GATHERING = 0.0001
+_FULL_ENOUGH = 1 << 15  # half a pipe
 
 
 def count_copied(copy: int) -> int:
@@ -82,6 +86,8 @@ def relay(pipe: int, copy: int) -> None:
             with debug.ignoring(OSError):  # with the log gone, the rank must still be able to write
                 linux.write_all(2, chunk[-left:])
             os.read(pipe, left)
+        if length < _FULL_ENOUGH:
+            time.sleep(_GATHERING)
 
 
 def can_work() -> bool:

@@ -74,6 +74,7 @@ def others_wait_in_mpi4py(name):
     get_going()
     from mpi4py import MPI
 
+    MPI.COMM_WORLD.allreduce(1)  # the first holds the GIL, so without ptrace nothing could show where the rank is
     if rank == 0:
         fault(name)()
     MPI.COMM_WORLD.allreduce(1)

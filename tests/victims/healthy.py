@@ -74,10 +74,12 @@ def sleeps_with_a_failing_sensor(sensor):
     else:
         for folder in (f"/proc/{os.getpid()}", f"/proc/{os.getpid()}/task/{os.getpid()}"):
             subprocess.run(["mount", "--bind", os.devnull, f"{folder}/io"], check=True)
-    time.sleep(LONG)
+    for _ in range(20):  # a thread that never wakes does nothing that a sensor could miss
+        time.sleep(LONG / 20)
     train()
     tell("survived")
-    block_for_ever()
+    while True:
+        time.sleep(0.1)
 
 
 def polls_for_a_file_then_declares_a_silence():
