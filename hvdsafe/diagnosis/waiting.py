@@ -116,7 +116,8 @@ def _light_work(found: Measurement, sample: Sample) -> Iterator[Finding]:
     moved = {doing: count for doing, count in found.moved.items() if doing != "writing" or work.writes_blocks(done)}
     if moved and not found.computes:
         yield Finding(Waiting.OPAQUE, _moving(found._replace(moved=moved), sample))
-    if done.written > done.write_calls:  # Python writes one byte for each signal, and so do event loops to wake up
+    # Python writes one byte for each signal.
+    if done.written > (done.write_calls if sample.was_interrupted and worker.is_training else 0):
         yield Finding(Waiting.POLLING, f"{_name(worker)} is printing ({_rate(done.written, sample)})")
     is_woken_by_socket = worker.sleep is Sleep.SOCKET and done.wakeups and not sample.was_interrupted
     may_be_talking = Sensor.SLEEPS in sample.missing and done.wakeups and done.messages
