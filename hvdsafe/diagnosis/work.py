@@ -86,7 +86,7 @@ def reads_blocks(done: Counters) -> bool:
 
 
 def writes_blocks(done: Counters) -> bool:
-    return done.written >= BLOCK * done.write_calls > 0 and _data_written(done) > 0
+    return done.written >= BLOCK * done.write_calls > 0 and _data_written(done) >= done.written / 2
 
 
 # Whose work counts.

@@ -116,6 +116,10 @@ CASES = {
         ADVANCING,
     ),
     "logs a shuffle buffer's count": (sample(in_framework=True, shuffle_buffer_grew=True), ADVANCING),
+    "logs long lines beside a tracker's file": (
+        sample(main(wakeups=5, written=15_000, write_calls=5, file_growth=300)),
+        POLLING,
+    ),
     "prints dots": (sample(main(sleep=Sleep.TIMER, wakeups=5, written=5, write_calls=5)), POLLING),
     "logs to a file at any rate": (sample(main(**LOGS, storage_written=16_384, log_growth=12_000)), POLLING),
     "logs long lines to a pipe": (sample(main(sleep=Sleep.TIMER, wakeups=5, written=15_000, write_calls=5)), POLLING),

@@ -11,9 +11,10 @@ import threading
 import time
 import types
 
+import psutil
 import pytest
 
-from hvdsafe.monitor.watch import socket_counters
+from hvdsafe.monitor.watch import socket_counters, system_calls
 from hvdsafe.rank import waits
 from tests.jobs.harness import wait_until
 
@@ -36,6 +37,7 @@ def over():
 
 def start(target, *arguments):
     thread = threading.Thread(target=target, args=arguments, daemon=True)
+    thread.is_ours = True
     thread.start()
     return thread
 
@@ -43,7 +45,8 @@ def start(target, *arguments):
 def assert_leads_to(wait, *expected):
     waiter, deadline = start(wait), time.monotonic() + LIMIT
     wanted = {waiter.native_id, *(getattr(found, "native_id", found) for found in expected)}
-    pytests = {number for number, python in waits.python_threads().items() if python.thread is threading.main_thread()}
+    pytests = {number for number, python in waits.python_threads().items() if not getattr(python.thread, "is_ours", 0)}
+    pytests -= wanted
     while set(waits.follow(waits.python_threads(), [waiter.native_id], False).ids) - pytests != wanted:
         assert time.monotonic() < deadline, waits.follow(waits.python_threads(), [waiter.native_id], False)
         time.sleep(0.01)
@@ -198,6 +201,23 @@ def test_a_socket_s_data_is_counted_and_its_chatter_is_not():
                 (0, False),
             ]
             assert socket_counters.peer_of(inode_of(client)) == inode_of(server)
+
+
+def test_a_poll_that_was_interrupted_still_shows_its_socket():
+    def sleep():
+        return system_calls.sleep_of(child.pid, child.pid)
+
+    ours, theirs = socket.socketpair()
+    program = f"import socket; s = socket.socket(fileno={theirs.fileno()}); s.settimeout({LIMIT}); s.recv(1)"
+    with ours, theirs, subprocess.Popen([sys.executable, "-c", program], pass_fds=[theirs.fileno()]) as child:
+        process = psutil.Process(child.pid)
+        wait_until(lambda: process.status() == psutil.STATUS_SLEEPING and sleep()[1], sleep)
+        for change, status in ((process.suspend, psutil.STATUS_STOPPED), (process.resume, psutil.STATUS_SLEEPING)):
+            change()
+            wait_until(lambda status=status: process.status() == status, process.status)
+        found = sleep()[1]
+        ours.send(b".")
+        assert found == [inode_of(theirs)]
 
 
 def test_the_other_end_of_a_unix_socket_is_found():

@@ -6,6 +6,7 @@ Reading these takes the right to ptrace, but stops nothing and touches no file s
 from __future__ import annotations
 
 import enum
+import mmap
 import os
 import re
 import struct
@@ -16,6 +17,7 @@ from hvdsafe.model.samples import Sleep
 from hvdsafe.monitor.watch import procfs
 
 _MOST_DESCRIPTORS = 64
+_MOST_RESTARTED = 8  # descriptors; 9 is also the operation of a futex's wait
 _LONGEST_PATH = 1024
 _POLL_ENTRY = struct.Struct("ihh")
 _CURRENT_FOLDER = -100
@@ -35,6 +37,7 @@ class _About(enum.Enum):
     KIND_AND_PID = enum.auto()
     LOCK = enum.auto()
     TIME = enum.auto()
+    RESTART = enum.auto()  # the arguments are those of the call that a signal without a handler has interrupted
 
 
 # Each call's number on x86-64 and on ARM64, which lacks the oldest calls.
@@ -59,6 +62,7 @@ _NUMBERS: dict[_About, dict[str, tuple[int, int | None]]] = {
     _About.EPOLL: {"epoll_wait": (232, None), "epoll_pwait": (281, 22)},
     _About.PID: {"wait4": (61, 260)},
     _About.KIND_AND_PID: {"waitid": (247, 95)},
+    _About.RESTART: {"restart_syscall": (219, 128)},
     _About.LOCK: {"futex": (202, 98)},
     _About.TIME: {"nanosleep": (35, 101), "clock_nanosleep": (230, 115)},
 }  # fmt: skip
@@ -78,8 +82,13 @@ def current(pid: int, thread: int) -> str:
 
 
 def _about(call: str) -> _About | None:
-    number = call.partition(" ")[0]
-    return _CALLS.get(int(number)) if number.isdigit() else None
+    number, *words = call.split()
+    about = _CALLS.get(int(number)) if number.isdigit() else None
+    if about is not _About.RESTART:
+        return about
+    # Only sleeps, futexes and poll are restarted so, and of those only poll begins with an address and a short count.
+    is_poll = int(words[0], 16) >= mmap.PAGESIZE and 0 < int(words[1], 16) <= _MOST_RESTARTED
+    return _About.POLL_LIST if is_poll else None
 
 
 def sleep_of(pid: int, thread: int) -> tuple[Sleep, list[int]]:
