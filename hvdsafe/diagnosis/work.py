@@ -46,7 +46,8 @@ class Measurement(NamedTuple):
 
 def measure(sample: Sample, excess: Mapping[int, Use]) -> list[Measurement]:
     """`excess` is that of each worker at the last sample."""
-    workers = [worker for worker in sample.workers if not _is_service(worker)]
+    written = sum(worker.done.written for worker in sample.workers if _is_thread(worker))
+    workers = [_with_own_growth(worker, written) for worker in sample.workers if not _is_service(worker)]
     relevance = {worker.id: _relevance(worker, sample) for worker in workers}
     # Samplers start short-lived helpers, such as nvidia-smi.
     workers = [worker for worker in workers if relevance[worker.id] is Relevance.AWAITED or not worker.is_newborn]
@@ -194,6 +195,19 @@ def _moved(worker: Worker, relevance: Relevance, sample: Sample, in_busy_pipelin
     return {doing: count for doing, count in moved.items() if count}
 
 
+def _is_thread(worker: Worker) -> bool:
+    return worker.kind in (Kind.PYTHON, Kind.NATIVE)
+
+
+def _with_own_growth(worker: Worker, written_by_all: float) -> Worker:
+    """Leaves a thread only that growth of the rank's files which the other threads' writes do not explain."""
+    done = worker.done
+    if not done.file_growth or not _is_thread(worker):
+        return worker
+    by_others = max(written_by_all - done.written - done.log_growth, 0)
+    return worker._replace(done=done._replace(file_growth=max(done.file_growth - by_others, 0)))
+
+
 def _data_written(done: Counters) -> float:
     """Returns the bytes that went to files other than logs."""
     # Storage is counted in whole pages, so a log can seem to take up to twice its bytes. Some file systems count none.
@@ -202,7 +216,7 @@ def _data_written(done: Counters) -> float:
 
 def _may_use_sockets(worker: Worker, relevance: Relevance, sample: Sample) -> bool:
     # The kernel counts by the socket, and does not say which thread uses it.
-    if worker.kind in (Kind.CHILD, Kind.SERVER):
+    if not _is_thread(worker):
         return True
     sleeps_on_one = worker.sleep in (Sleep.SOCKET, Sleep.POLL)
     if relevance is not Relevance.BACKGROUND:

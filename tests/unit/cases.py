@@ -124,7 +124,6 @@ CASES = {
     "logs to a file at any rate": (sample(main(**LOGS, storage_written=16_384, log_growth=12_000)), POLLING),
     "logs long lines to a pipe": (sample(main(sleep=Sleep.TIMER, wakeups=5, written=15_000, write_calls=5)), POLLING),
     "writes short records to a data file": (sample(main(**LOGS, storage_written=16_384)), ADVANCING),
-    "writes where no storage is counted": (sample(main(**LOGS, file_growth=12_000)), ADVANCING),
     "reads a memory map": (sample(main(cpu=0.002, wakeups=48, page_faults=1500, storage_read=196_608)), ADVANCING),
     "gets small messages in poll": (sample(main(sleep=Sleep.POLL, wakeups=20, got_messages=True)), POLLING),
     "gets small messages without wchan": (sample(main(**UNSEEN, messages=20), missing=(Sensor.SLEEPS,)), POLLING),
@@ -178,6 +177,16 @@ COMPANY = [
 _BURST, _SPIN = sample(worker(OTHER, is_new=True, read=15_000, read_calls=30)), sample(main(**COMPUTES))
 # These depend on what came before, or are as a loaded host shows them.
 SEQUENCES = {
+    "writes where no storage is counted": ([sample(main(**LOGS, file_growth=12_000))], ADVANCING),
+    "prints while another thread writes a file": (
+        [
+            sample(
+                main(**LOGS, file_growth=5e4),
+                worker(OTHER, is_steady=True, written=5e4, write_calls=99, file_growth=5e4),
+            )
+        ],
+        POLLING,
+    ),
     "a tracker reads 15 KB at once": ([_BURST, sample()], BLOCKED),
     "a new thread reads 60 KB at once": ([*[_BURST] * 4, sample()], ADVANCING),
     "a spinning wait misses two samples": ([_SPIN, sample(), sample(), _SPIN], SPINNING),
