@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class StallJudge:
         self.awaited: frozenset[int] = frozenset()
         self._excess: dict[int, Use] = {}
         self._spin: _Spin | None = None
+        self._sleeps: dict[int, collections.Counter[Sleep]] = collections.defaultdict(collections.Counter)
 
     @property
     def spins(self) -> bool:
@@ -45,6 +47,7 @@ class StallJudge:
 
     def judge(self, now: float, sample: Sample) -> list[tuple[float, Finding]]:
         """Returns what the sample shows, with the time that each finding is about."""
+        sample = sample._replace(workers=tuple(self._with_usual_sleep(found, sample) for found in sample.workers))
         works = work.measure(sample, self._excess)
         self._excess = {found.worker.id: found.excess for found in works}
         awaited = [found for found in works if found.relevance is Relevance.AWAITED]
@@ -67,6 +70,20 @@ class StallJudge:
         if not computing or known_waits.is_endless_input(computing, sample, examination):
             return Finding(Waiting.BLOCKED, has_endless_input=bool(computing))
         return _computing_natively(computing, sample)
+
+    def _with_usual_sleep(self, worker: Worker, sample: Sample) -> Worker:
+        """Gives a training thread that was found awake among signals the sleep that it is most often found in.
+
+        On a loaded host such a thread waits for a core most of the time, whether it loops or is blocked.
+        """
+        if not worker.is_training:
+            return worker
+        seen = self._sleeps[worker.id]
+        if worker.sleep is not Sleep.UNKNOWN:
+            seen[worker.sleep] += 1
+        elif seen and sample.was_interrupted:
+            return worker._replace(sleep=seen.most_common(1)[0][0])
+        return worker
 
 
 def _signs_of_work(works: Sequence[Measurement], awaited: Sequence[Measurement], sample: Sample) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ import enum
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from hvdsafe.model.samples import Counters, Kind, Sample, Sensor, Sleep, Use, Worker
+from hvdsafe.model.samples import Counters, Kind, Sample, Sleep, Use, Worker
 from hvdsafe.model.signatures import Signature
 
 # An idle wandb-core stays far below this trickle, but moves up to 15 KB at once.
@@ -78,7 +78,7 @@ def acts_by_itself(worker: Worker, sample: Sample) -> bool:
     has_run = worker.done.wakeups > 0 or worker.done.runnable > 0
     if not (worker.is_training and sample.was_interrupted):
         return has_run or worker.kind is Kind.CHILD
-    may_poll = worker.sleep in (Sleep.TIMER, Sleep.POLL) or Sensor.SLEEPS in sample.missing
+    may_poll = worker.sleep in (Sleep.TIMER, Sleep.POLL, Sleep.UNKNOWN)
     return has_run and may_poll and worker.python.is_in_loop
 
 

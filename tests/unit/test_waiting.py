@@ -67,6 +67,18 @@ def test_among_a_timer_s_signals_prints_count_only_for_a_loop_that_sleeps(sleep,
 
 
 @pytest.mark.parametrize(
+    ("earlier", "expected"),
+    [([], POLLING), ([Sleep.TIMER, Sleep.TIMER, Sleep.LOCK], POLLING), ([Sleep.LOCK], BLOCKED)],
+)
+def test_among_a_timer_s_signals_a_thread_that_waits_for_a_core_is_judged_by_its_usual_sleep(earlier, expected):
+    judge = StallJudge()
+    for now, sleep in enumerate([*earlier, Sleep.UNKNOWN]):
+        training = main(sleep=sleep, cpu=0.001, wakeups=22, python={"is_in_loop": True}, written=29, write_calls=21)
+        findings = judge.judge(now, sample(training, was_interrupted=True))
+    assert [finding.waiting for _, finding in findings] == [expected]
+
+
+@pytest.mark.parametrize(
     ("training", "is_python_wait", "expected"),
     [
         ({"sleep": Sleep.TIMER, "wakeups": 10}, False, OPAQUE),
