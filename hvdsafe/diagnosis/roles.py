@@ -94,7 +94,8 @@ class Job:
         is_plain = work.doing in (Doing.COLLECTIVE, Doing.VOTE, Doing.INPUT) and not work.background
         if lag is None or is_plain:
             return None
-        if lag.is_ahead:
+        # Waits release the GIL. A rank that holds it is in none, and may only seem ahead of another that holds it too.
+        if lag.is_ahead and not state.groups.changed_at_last_read:
             # Outside a step it may have left an asynchronous collective running, and now owe something else.
             may_owe = not work.collective and (lag.is_behind or self._all_behind_wait)
             return Role.UNDECIDED if may_owe else Role.WAITING

@@ -192,6 +192,7 @@ class Groups(NamedTuple):
     is_queued: bool = False  # collectives are queued on the GPU, and the program goes on before they have finished
     wait_limit: float = math.inf  # after this long, the backend itself gives up on a collective
     longest_wait_limit: float = 0.0  # the same, in the most patient group
+    changed_at_last_read: bool = False  # it stays so while the rank holds the GIL, which the next read needs
 
 
 class Device(NamedTuple):

@@ -40,6 +40,12 @@ def test_the_ranks_that_are_behind_are_blamed_wherever_the_others_wait(data, siz
     assert verdict_on(599, [changed(each, seen_at=599) for each in states]) is None
 
 
+@pytest.mark.parametrize(("holds_the_gil", "culprits"), [(False, (0,)), (True, (0, 1))])
+def test_a_rank_that_is_ahead_does_not_wait_while_it_holds_the_gil(holds_the_gil, culprits):
+    states = [member(0, 7, changed_at_last_read=True), member(1, 8, changed_at_last_read=holds_the_gil)]
+    assert verdict_on(600, states).culprits == culprits
+
+
 def test_a_rank_that_waits_for_one_group_is_not_blamed_for_missing_another():
     states = [member(0, {"low": 2}), member(1, {"low": 1, "high": 5}), member(2, {"high": 4})]
     assert outcome(verdict_on(600, states)) == (Cause.STUCK, (2,))

@@ -100,6 +100,7 @@ class GroupReader:
         groups = Groups(
             tuple(counts[:_MOST_GROUPS]), is_queued, min(limits, default=math.inf), max(limits, default=0.0)
         )
+        groups = groups._replace(changed_at_last_read=_begun(groups) != _begun(recorder.facts.groups))
         if groups != recorder.facts.groups:
             recorder.note_facts(groups=groups)
         return groups
