@@ -79,16 +79,15 @@ class GroupReader:
     def _keep_reading(self) -> None:
         stopping, entered_at, is_last = self._stopping, 0, False
         recorder.note_facts(own_threads=(*recorder.facts.own_threads, threads.own_native_id()))
-        before = self._read()
+        self._read()
         while not is_last:
             is_last = stopping.wait(self._period)
             groups, entered_before, entered_at = self._read(), entered_at, recorder.total(layout.ENTERED_AT)
-            if entered_at == entered_before and _begun(groups) != _begun(before):
+            if entered_at == entered_before and groups.changed_at_last_read:
                 # No hook has run, so these come from compiled code.
                 slot = recorder.thread.slot
                 slot.finish(slot.enter(_UNSEEN))
                 entered_at = recorder.total(layout.ENTERED_AT)
-            before = groups
 
     def _read(self) -> Groups:
         counts, is_queued, limits, awaited = [], False, [], self._awaited_group()
