@@ -399,11 +399,11 @@ def fails_on_early_attempts(attempts):
 def is_rescued(name):
     trainer = Trainer()
     hvdsafe.rescue(hvdsafe.savers.torch(lambda: {"steps": trainer.steps, "weight": trainer.weight}, "saved.pt"))
-    trainer.train(5)
-    if rank == 0:
-        tell("weight:", trainer.weight)
-        fault(name)()
-    trainer.train()
+    for step in range(8):
+        if step == 5 and rank == 0:
+            tell("weight:", trainer.weight)
+            fault(name)()
+        trainer.train(1)  # without step(), a step counts as whole only if all come from one place
 
 
 def meets_through_a_file():
