@@ -7,6 +7,7 @@ import pytest
 from tests.jobs.harness import LIMIT, Jobs
 from tests.jobs.hosts import Hosts
 from tests.jobs.surroundings import environment
+from tests.simulator import build as simulator
 from tests.standins import build
 
 
@@ -20,12 +21,12 @@ def own_environment(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def new_driver(tmp_path_factory):
-    return build.drivers(tmp_path_factory.mktemp("new-driver"))
+    return simulator.drivers(tmp_path_factory.mktemp("new-driver"))
 
 
 @pytest.fixture(scope="session")
 def old_driver(tmp_path_factory):
-    return build.drivers(tmp_path_factory.mktemp("old-driver"), "-DOLD_DRIVER")
+    return simulator.drivers(tmp_path_factory.mktemp("old-driver"), "-DOLD_DRIVER")
 
 
 @pytest.fixture(scope="session")
@@ -37,6 +38,12 @@ def no_ptrace(tmp_path_factory):
 def surroundings(tmp_path_factory):
     with environment(tmp_path_factory.mktemp("surroundings")) as variables:
         yield variables
+
+
+@pytest.fixture
+def gpus(tmp_path_factory):
+    """The variables with which a framework's GPU build finds the simulator."""
+    return simulator.environment(tmp_path_factory.mktemp("gpus"))
 
 
 @pytest.fixture

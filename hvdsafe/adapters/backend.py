@@ -53,6 +53,9 @@ class Backend(abc.ABC):
         It is called after each `init`, since the program may have imported another framework meanwhile.
         """
 
+    def keep_own_record(self) -> None:  # noqa: B027 - not every backend has one
+        """Puts the backend's own record of its collectives into the flight record."""
+
     def is_peer_error(self, error: BaseException) -> bool:
         """Returns whether the error only says that another rank has gone."""
         return False

@@ -118,7 +118,7 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
         except BaseException as error:
             if activity is not None:
                 slot.fail(outer)
-                note_error(error)
+                note_error(error, activity.name)
             hide_frame(error)
             raise
         if side_work is not None:
@@ -131,11 +131,11 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
     return mark(hook, original)
 
 
-def note_error(error: BaseException) -> None:
+def note_error(error: BaseException, call: str = "") -> None:
     is_end_of_data = isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
     if isinstance(error, Exception) and not is_end_of_data:
         with debug.ignoring(Exception):  # the program must get its own error
-            recorder.note_error(error_text.describe(error))
+            recorder.note_error(error_text.describe(error), call)
 
 
 def time_calls(owner: object, name: str, begin: Callable[[tuple[Any, ...]], Callable[[], None]]) -> None:

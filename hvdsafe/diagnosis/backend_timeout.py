@@ -19,14 +19,21 @@ def was_aborted_for_waiting(state: RankState) -> bool:
     # That of NCCL raises nothing, and its message may go to a log that we cannot read.
     process = state.process
     was_aborted = state.dead and process.status in (None, -signal.SIGABRT) and not process.oom_killed
-    # Its clock starts as the collective is queued, and the program may run on for a while after that.
-    has_waited = process.died_at - state.active_at >= state.groups.wait_limit / 2
-    return was_aborted and state.groups.is_queued and has_waited and not state.failed
+    return was_aborted and state.groups.is_queued and _has_waited_long(state, process.died_at) and not state.failed
+
+
+def _has_waited_long(state: RankState, at: float) -> bool:
+    # The backend's clock starts as the collective is queued, and the program may run on for a while after that.
+    limit, gives_up_at = state.groups.wait_limit, state.queue.gives_up_at
+    return at - (gives_up_at - limit if gives_up_at > NEVER else state.active_at) >= limit / 2
 
 
 def _gave_up(job: Job, state: RankState) -> bool:
     """Returns whether its backend's timeout has passed, in a job in which some rank has failed."""
     if Signature.BACKEND_TIMEOUT.is_in(state.trouble.failure_text) or was_aborted_for_waiting(state):
+        return True
+    # The backend first aborts the collectives. The program then runs on with garbage, and may raise anything.
+    if state.trouble.failure is Failure.EXCEPTION and NEVER < state.queue.gives_up_at <= state.trouble.failed_at:
         return True
     # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
     has_caught_it = raised_in_its_last_collective(state) and Signature.BACKEND_TIMEOUT.is_in(state.trouble.last_error)
@@ -44,9 +51,17 @@ def gave_up_waiting(job: Job) -> Verdict | None:
     troubled = [state for state in failing if state.rank not in waiters]
     if not all(map(certain.was_interrupted, troubled)) or any(map(_was_told_to_end, quitters)):
         return None
-    job = _before_the_launcher_struck(job)
-    why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}, which only waited"
-    verdict = _blame_missing(job, quitters, [state for state in job.states if state.rank not in waiters], why)
+    # The launcher answers the first death with SIGTERM for the rest.
+    struck = {state.rank for state in job.states if state.dead and certain.was_interrupted(state)}
+    why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}"
+    if all(state.queue.unfinished for state in quitters):
+        # It also passes on a rank whose own GPU hangs, so the job is judged as it was just before.
+        job = _with_ranks_alive(job, struck | waiters)
+        waited = min(state.groups.wait_limit for state in quitters)
+        return deadlines.blame_for_deadline(job, job.states, why, waited)
+    job = _with_ranks_alive(job, struck)
+    others = [state for state in job.states if state.rank not in waiters]
+    verdict = _blame_missing(job, quitters, others, f"{why}, which only waited")
     return None if verdict is None else verdict._replace(final=True)
 
 
@@ -54,11 +69,9 @@ def _was_told_to_end(state: RankState) -> bool:
     return certain.was_interrupted(state) or state.trouble.failure is Failure.REQUESTED
 
 
-def _before_the_launcher_struck(job: Job) -> Job:
-    # It answers the first death with SIGTERM for the rest.
-    struck = {state.rank for state in job.states if state.dead and certain.was_interrupted(state)}
+def _with_ranks_alive(job: Job, ranks: set[int]) -> Job:
     states = [
-        state._replace(process=Process(), seen_at=job.now) if state.rank in struck else state for state in job.states
+        state._replace(process=Process(), seen_at=job.now) if state.rank in ranks else state for state in job.states
     ]
     return Job(job.now, states, job.limits)
 

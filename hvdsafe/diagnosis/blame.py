@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from hvdsafe.diagnosis import calls
 from hvdsafe.diagnosis.roles import Job, Role, describe
 from hvdsafe.model.causes import SAME_TRANSFER, Cause
 from hvdsafe.model.state import NEVER, Doing, Held, RankState
@@ -30,9 +31,9 @@ def blame(job: Job, candidates: Sequence[RankState], why: str) -> Verdict:
     if frozen:
         how = "stopped by a signal or a debugger" if frozen[0].stopped else "in uninterruptible disk sleep"
         return Verdict(Cause.FROZEN, ranks_of(frozen), f"{why}; the process is {how}")
-    derailed = _blame_derailed(job, candidates)
-    if derailed:
-        return derailed._replace(why=f"{why}; {derailed.why}")
+    proven = calls.decide(job) or _blame_derailed(job, candidates)
+    if proven:
+        return proven._replace(why=f"{why}; {proven.why}")
     on_their_own = having(Role.ON_ITS_OWN)
     if on_their_own:
         return _blame_stuck(on_their_own, why)
@@ -47,7 +48,9 @@ def blame(job: Job, candidates: Sequence[RankState], why: str) -> Verdict:
         return mismatch._replace(why=f"{why}; {mismatch.why}")
     if len(job.states) == 1:
         return _blame_stuck(job.states, why)
-    summary = SAME_TRANSFER if len(waiting) == len(job.states) else ""
+    # Where collectives are queued, a rank that has arrived may have a GPU that has not.
+    have_all_started = len(waiting) == len(job.states) and not any(state.groups.is_queued for state in waiting)
+    summary = SAME_TRANSFER if have_all_started else ""
     why += "; every rank has arrived, yet none gets on"
     return Verdict(Cause.UNKNOWN, (), why, suspects=ranks_of(waiting), summary=summary)
 
@@ -86,14 +89,12 @@ def blame_mismatch(job: Job, waiting: Sequence[RankState]) -> Verdict | None:
     sides = [by_place[place] for place in places]
     names = [name for name, _, _ in places]
     told = []
-    for (name, _, owed), side in zip(places[:4], sides):
+    for (name, _, owed), side in zip(places, sides):
         difference = f" without submitting {owed}" if owed and names.count(name) > 1 else ""
         told.append(f"{ranks_do(ranks_of(side), 'is', 'are')} in {name}{difference}")
-    why = ", but ".join(told[:2]) + "".join(f"; {more}" for more in told[2:])
-    if len(sides[0]) == len(sides[1]):
-        derailed = [side for side in sides if all(map(raised_in_its_last_collective, side))]
-        if len(derailed) == 1:
-            ranks = ranks_of(derailed[0])
-            return Verdict(Cause.MISMATCH, ranks, f"{why}; {name_ranks(ranks)} left the last collective with an error")
-        return Verdict(Cause.MISMATCH, (), why, suspects=ranks_of(waiting))
-    return Verdict(Cause.MISMATCH, ranks_of(state for side in sides[1:] for state in side), why)
+    verdict = calls.blame_minority(list(map(ranks_of, sides)), told)
+    derailed = [ranks_of(side) for side in sides if all(map(raised_in_its_last_collective, side))]
+    if verdict.culprits or len(derailed) != 1:
+        return verdict
+    why = f"{verdict.why}; {name_ranks(derailed[0])} left the last collective with an error"
+    return Verdict(Cause.MISMATCH, derailed[0], why)

@@ -9,13 +9,16 @@ from hvdsafe.diagnosis.blame import blame, blame_mismatch
 from hvdsafe.diagnosis.certain import blame_early_exit, died_violently, exit_status
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.state import ENTERING_CALLS, NEVER, Phase, RankState
+from hvdsafe.model.state import ENTERING_CALLS, FINISHING_KERNELS, NEVER, Doing, Phase, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do, unpack_ranks
 
 # After Ctrl-C or SIGTERM: how long ranks may show nothing, and how long if they can only wait for the dead.
 _WIND_DOWN = 30.0
 _WIND_DOWN_WAITING = 2.0
+# Kept of a backend's own timeout. Examining the ranks takes a twentieth of it, and the report a few seconds.
+_SHARE_FOR_THE_END = 0.1
+_TIME_FOR_THE_END = 10.0
 
 
 def quiet_for(job: Job) -> float:
@@ -64,6 +67,29 @@ def _is_ending(job: Job) -> bool:
 
 
 def quiet_limit(job: Job) -> tuple[float, str]:
+    """Returns how long the job may be quiet, and the reason. It ends before its backend would abort the ranks."""
+    own = _own_quiet_limit(job)
+    doomed = [state for state in job.present if state.queue.gives_up_at > NEVER]
+    if not doomed:
+        return own
+    first = min(doomed, key=lambda state: state.queue.gives_up_at)
+    timeout = first.groups.wait_limit
+    ends_at = first.queue.gives_up_at - max(timeout * _SHARE_FOR_THE_END, _TIME_FOR_THE_END)
+    # A job that has worked until lately is left to the backend, since it may yet go on in time.
+    seconds = max(ends_at - job.now + quiet_for(job), timeout / 2)
+    reason = f"limit is {duration(seconds)}, ahead of the process group's own timeout of {duration(timeout)}"
+    return min(own, (seconds, reason))
+
+
+def time_until_backend_gives_up(job: Job) -> float:
+    """Returns when the backend's own timeout fails a rank that waits, whatever the others do."""
+    ends = [state.queue.gives_up_at for state in job.present if state.queue.gives_up_at > NEVER]
+    waiting = [state for state in job.having(Role.WAITING) if state.work.doing is not Doing.VOTE]
+    ends += [state.stalled_since + state.groups.wait_limit for state in waiting]
+    return max(min(ends, default=math.inf) - job.now, 0.0)
+
+
+def _own_quiet_limit(job: Job) -> tuple[float, str]:
     if _is_ending(job):
         # Without a hook, a rank that is still training cannot be told from one that hangs.
         if any(
@@ -166,6 +192,8 @@ def blame_for_deadline(job: Job, candidates: Sequence[RankState], why: str, wait
 
 
 def _worked_at(state: RankState) -> float:
+    if state.queue.is_at_own_work:  # its program may run on ahead of a GPU that hangs
+        return state.liveness.alive_at if state.liveness.reason == FINISHING_KERNELS else NEVER
     # A monitor may look only once within a short deadline, so the time of the look will not do.
     progress_at = state.pace.progress_at - state.pace.progress_lag
     has_only_entered = state.liveness.reason in ("", ENTERING_CALLS)

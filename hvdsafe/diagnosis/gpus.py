@@ -6,19 +6,19 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hvdsafe.diagnosis import stacks
+from hvdsafe.diagnosis import calls, stacks
 from hvdsafe.diagnosis.backend_timeout import was_aborted_for_waiting
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import NO_EVIDENCE, Context, ContextState, Evidence, StreamState
 from hvdsafe.model.signatures import Signature, Term
+from hvdsafe.model.state import CallState, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do
 
 _COLLECTIVES = Term.GPU_COLLECTIVES.text
 _DROP_THE_GPU = "look for Xid errors on {host}; restart from the last checkpoint without that GPU"
 _CHECK_THE_KERNEL = "no GPU finishes its kernel, so suspect the kernel or its input, and not the hardware"
-_CHECK_THE_NETWORK = f"check the network and NVLink between the ranks; {Term.GPU_COLLECTIVES_HINT.text}"
 _NAME_THE_KERNELS = (
     f"compare the suspects' stacks below; HVDSAFE_GPU_DUMP=1 tells a hung kernel from a wait in {_COLLECTIVES}"
 )
@@ -37,6 +37,7 @@ class Symptom(enum.Enum):
     NONE = ""
     KERNEL = "its dump shows a kernel that does not finish"
     STREAM = "its compute stream is stuck"
+    QUEUE = "its GPU does not finish its own work"
     STACK = "an op waits for its own kernel"
     CONTEXT = "its GPU did not finish its queued work"
     DRIVER = f"{Term.GPU_DRIVER.text} does not answer"
@@ -47,7 +48,7 @@ class Finding(NamedTuple):
     sign: Symptom = Symptom.NONE
 
 
-def finding_of(evidence: Evidence) -> Finding:
+def finding_of(state: RankState, evidence: Evidence) -> Finding:
     # The strongest evidence decides. An idle context says nothing of a busy one.
     busy = [context for context in evidence.contexts if context.state is not ContextState.IDLE]
     states, streams = {context.state for context in busy}, {context.compute for context in busy}
@@ -57,6 +58,12 @@ def finding_of(evidence: Evidence) -> Finding:
     if kernels:
         only_collectives = all(map(Signature.COLLECTIVE_KERNEL.is_in, kernels))
         return Finding(Standing.WAITING if only_collectives else Standing.GUILTY, Symptom.KERNEL)
+    if state.queue.having(CallState.RUNNING):
+        return Finding(Standing.WAITING, Symptom.CONTEXT)
+    if state.queue.is_at_own_work or (state.queue.is_drained and ContextState.PENDING in states):
+        return Finding(Standing.GUILTY, Symptom.QUEUE)
+    if state.groups.is_queued:  # its compute stream waits for collectives too
+        streams = set()
     if StreamState.PENDING in streams:
         return Finding(Standing.GUILTY, Symptom.STREAM)
     if streams == {StreamState.IDLE}:
@@ -80,8 +87,9 @@ class _Findings:
     def __init__(self, job: Job, evidence: Mapping[int, Evidence]) -> None:
         ranks = [state.rank for state in job.present if job.roles[state.rank] is not Role.FINISHED]
         # One that its backend has killed for waiting may have been waiting for its own kernel.
-        ranks += [state.rank for state in job.states if was_aborted_for_waiting(state)]
-        self.of = {rank: finding_of(evidence.get(rank, NO_EVIDENCE)) for rank in ranks}
+        ranks += [state.rank for state in job.states if was_aborted_for_waiting(state) or state.queue.unfinished]
+        self.job = job
+        self.of = {rank: finding_of(job.states[rank], evidence.get(rank, NO_EVIDENCE)) for rank in ranks}
         self.guilty, self.waiting, self.idle, self.not_known = (
             {rank for rank in ranks if self.of[rank].standing is standing} for standing in Standing
         )
@@ -98,6 +106,13 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
     found = _Findings(job, evidence)
     if not found.unfinished:
         return _without_unfinished_work(verdict, found)
+    is_queued = any(state.groups.is_queued for state in job.states)
+    if is_queued and verdict.cause in (Cause.MISMATCH, Cause.NETWORK) and (found.waiting or calls.decide(job)):
+        return verdict  # it rests on the calls that the GPUs are in
+    # The other GPUs may wait for such a rank in collectives that the backend does not record, as those of a graph.
+    on_the_host = {rank for rank in found.idle if job.roles[rank] is Role.ON_ITS_OWN}
+    if is_queued and on_the_host:
+        return Verdict(Cause.STUCK, tuple(sorted(on_the_host)), verdict.why, (), verdict.final, verdict.status)
     guilty = _proven_guilty(found)
     if guilty:
         return _blame_guilty(verdict, found, guilty)
@@ -108,7 +123,13 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
         return verdict._replace(culprits=tuple(sorted(named & found.idle)))  # it is stuck outside its GPU
     # Where collectives are only queued, a rank also falls behind by waiting for one that it has queued earlier.
     named = {rank for rank in named if not job.states[rank].groups.is_queued or rank in found.silent}
-    return _by_elimination(verdict, found, named) if found.uncleared else _blame_no_gpu(verdict, found)
+    if found.uncleared:
+        return _by_elimination(verdict, found, named)
+    if is_queued and len(found.of) > 1:  # the calls would have shown a failed transfer
+        return _suspect(
+            verdict, found.waiting, f"each of those GPUs waits in {_COLLECTIVES}, and it is not known for what"
+        )
+    return _blame_no_gpu(verdict, found)
 
 
 def _faults(evidence: Mapping[int, Evidence]) -> dict[int, str]:
@@ -134,9 +155,13 @@ def _proven_guilty(found: _Findings) -> set[int]:
 
 def _blame_guilty(verdict: Verdict, found: _Findings, guilty: set[int]) -> Verdict:
     sign = next(sign for sign in Symptom if any(found.of[rank].sign is sign for rank in guilty))
+    position = calls.position(found.job, found.job.states[min(guilty)])
+    reason = f"{sign.value}: it {position}" if position else sign.value
     others = f"; {ranks_do(sorted(found.waiting), 'only waits', 'only wait')} for it" if found.waiting else ""
-    blamed = _blame(verdict, Cause.GPU_HANG, guilty, sign.value + others)
+    blamed = _blame(verdict, Cause.GPU_HANG, guilty, reason + others)
     if any(found.of[rank].sign is Symptom.STACK for rank in guilty):  # few ranks give native stacks, so others may too
+        return blamed
+    if set(found.of) - guilty - found.waiting:  # the GPU may wait for one of those in a way that cannot be seen
         return blamed
     return blamed._replace(advice=_CHECK_THE_KERNEL if len(guilty) == len(found.of) > 1 else _DROP_THE_GPU)
 
@@ -147,7 +172,10 @@ def _by_elimination(verdict: Verdict, found: _Findings, named: set[int]) -> Verd
     if len(left) == 1:
         (rank,) = left
         sign = found.of[rank].sign
-        if found.unfinished == left or (rank in named and sign is Symptom.CONTEXT and not found.silent):
+        is_alone = found.unfinished == left or (rank in named and sign is Symptom.CONTEXT and not found.silent)
+        state = found.job.states[rank]
+        may_wait_unseen = state.groups.is_queued and not state.queue.is_drained and len(found.of) > 1
+        if is_alone and not may_wait_unseen:
             return _blame(verdict, Cause.GPU_HANG, left, sign.value)
         if rank in named and rank in found.silent:
             return verdict._replace(culprits=(rank,))
@@ -164,8 +192,8 @@ def _blame_no_gpu(verdict: Verdict, found: _Findings) -> Verdict:
         return _blame(verdict, Cause.STUCK, found.waiting, "its GPU has unfinished work outside the compute stream")
     whose = f"the GPU of {name_ranks(sorted(found.waiting))}" if found.idle else "each"
     reason = f"every GPU has finished its own work, and {whose} waits in {_COLLECTIVES}, which points to the network"
-    summary = "A transfer between the GPUs does not finish." if found.idle else SAME_TRANSFER
-    return _suspect(verdict, found.waiting, reason)._replace(summary=summary, advice=_CHECK_THE_NETWORK)
+    summary = "" if found.idle else SAME_TRANSFER
+    return _suspect(verdict, found.waiting, reason)._replace(cause=Cause.NETWORK, summary=summary)
 
 
 def _blame(verdict: Verdict, cause: Cause, ranks: set[int], reason: str) -> Verdict:
@@ -184,7 +212,8 @@ def worth_a_dump(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -
     in_gpu_call = any(stacks.is_in_gpu_call(evidence.get(rank, NO_EVIDENCE)) for rank in found.silent)
     is_about_gpus = verdict.cause is Cause.GPU_HANG or bool(found.unfinished) or in_gpu_call
     is_outside_gpus = bool(verdict.culprits) and found.idle.issuperset(verdict.culprits) and not found.uncleared
-    if TRAITS[verdict.cause].refinement is not Refinement.GPUS_AND_STACKS or not is_about_gpus or is_outside_gpus:
+    may_be_a_kernel = TRAITS[verdict.cause].refinement is Refinement.GPUS_AND_STACKS or verdict.cause is Cause.NETWORK
+    if not may_be_a_kernel or not is_about_gpus or is_outside_gpus:
         return []
     # A rank that seems to wait may have a kernel on a stream that the probe does not know.
     return sorted(found.uncleared or found.waiting)

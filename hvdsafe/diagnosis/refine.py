@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from hvdsafe.diagnosis import gpus, stacks
+from hvdsafe.diagnosis import gpus, stacks, transfer_errors
 from hvdsafe.diagnosis.certain import blame_early_exit
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
@@ -14,19 +14,53 @@ from hvdsafe.model.state import Doing
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do
 
+_CHECK_THE_DRIVER = "read its native stack below, and look for Xid errors on {host}"
+
 
 def refine(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+    verdict = _by_refinement(verdict, job, evidence)
+    if verdict.cause is Cause.UNKNOWN and verdict.summary == SAME_TRANSFER:
+        verdict = verdict._replace(cause=Cause.NETWORK)
+    return transfer_errors.judge(verdict, job, evidence)
+
+
+def _by_refinement(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
     refinement = TRAITS[verdict.cause].refinement
     if refinement is Refinement.LAST_WORDS:
         return _with_last_words(verdict, evidence)
     if refinement is Refinement.GPUS_AND_STACKS:
         judged = gpus.judge(verdict, job, evidence)
-        return _by_stacks(judged, job, evidence) if judged is verdict or judged.cause is Cause.STUCK else judged
-    if refinement is Refinement.GPUS and not verdict.final:
-        return gpus.judge(verdict, job, evidence)
+        judged = _by_stacks(judged, job, evidence) if judged is verdict or judged.cause is Cause.STUCK else judged
+        return _by_blocked_driver(judged, job, evidence)
+    if refinement is Refinement.GPUS:
+        judged = verdict if verdict.final else gpus.judge(verdict, job, evidence)
+        return _with_lines(judged, job, evidence) if judged.cause is Cause.MISMATCH else judged
     if refinement is Refinement.UNHOOKED_WAITS:
-        return _by_unhooked_waits(verdict, job, evidence)
+        # Ranks that have run ahead to their end wait there for the collectives that they have queued.
+        judged = gpus.judge(verdict, job, evidence) if any(state.queue.unfinished for state in job.states) else verdict
+        if judged.cause is Cause.GPU_HANG:
+            return judged
+        return _by_blocked_driver(_by_unhooked_waits(verdict, job, evidence), job, evidence)
     return verdict
+
+
+def _with_lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+    """Adds where in the program each side of a mismatch waits, unless its queued call has said so."""
+    ranks = [state.rank for state in job.having(Role.WAITING) if not state.queue.calls]
+    return verdict._replace(why=verdict.why + stacks.lines_of(ranks, evidence))
+
+
+def _by_blocked_driver(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+    """Finds the rank that hangs where all make or destroy a communicator. Only its call has gone on into the driver."""
+    if verdict.culprits or any(state.queue.unfinished for state in job.states):
+        return verdict
+    traced = [rank for rank, found in evidence.items() if found.native]
+    blocked = tuple(sorted(rank for rank in traced if stacks.calls_driver_from_network_library(evidence[rank])))
+    if not 0 < len(blocked) < len(traced) or len(traced) < len(job.present):
+        return verdict
+    why = f"{verdict.why}; {Term.GPU_COLLECTIVES.text} has called {Term.GPU_DRIVER.text} there, which does not return"
+    cause = Cause.EXIT_TIMEOUT if verdict.cause is Cause.EXIT_TIMEOUT else Cause.STUCK
+    return Verdict(cause, blocked, why, (), verdict.final, verdict.status, advice=_CHECK_THE_DRIVER)
 
 
 def _with_last_words(verdict: Verdict, evidence: Mapping[int, Evidence]) -> Verdict:

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Sequence
 
 from hvdsafe.diagnosis import counts
-from hvdsafe.model.state import Doing, Inspector, Limits, Phase, RankState, Waiting
+from hvdsafe.model.state import CallState, Doing, Inspector, Limits, Phase, RankState, Waiting
 from hvdsafe.util.text import unpack_ranks
 
 # Horovod warns of tensors that have waited for a second or more. Half of that allows for when a monitor looks.
@@ -73,9 +73,9 @@ class Job:
             return Role.FINISHED
         if state.phase is Phase.INIT or state.pace.retrying:
             return Role.WAITING
-        by_counts = self._role_by_counts(state)
-        if by_counts is not None:
-            return by_counts
+        by_collectives = _role_by_gpu(state) or self._role_by_counts(state)
+        if by_collectives is not None:
+            return by_collectives
         if not state.work.collective or state.liveness.has_endless_input:
             return Role.ON_ITS_OWN
         if state.work.doing is not Doing.CALL:
@@ -104,6 +104,16 @@ class Job:
         return Role.WAITING if work.collective and lag.has_joined_a_waiter else None
 
 
+def _role_by_gpu(state: RankState) -> Role | None:
+    """Finds the role where the program has run ahead of its GPU."""
+    running = state.queue.having(CallState.RUNNING)
+    if not running:
+        return Role.ON_ITS_OWN if state.queue.is_at_own_work else None
+    # A program may begin to receive long before it needs the message, and then owe the sender something.
+    is_held_up = any(call.number for call in running) or state.work.collective or state.liveness.spins
+    return Role.WAITING if is_held_up else Role.UNDECIDED
+
+
 def _current_warning(states: Sequence[RankState]) -> Inspector:
     # A warning is dated when it is read. If no rank had been waiting by then, it is about a step that is over.
     warning = max((state.inspector for state in states), key=lambda inspector: inspector.stall_at)
@@ -125,10 +135,16 @@ def describe(state: RankState) -> str:
         return "start-up, before init"
     if state.phase is Phase.INIT:
         return "init"
+    running = state.queue.having(CallState.RUNNING)
+    if running:
+        return running[0].text
     if state.work.doing is not Doing.PYTHON:
         return state.work.name
     if state.phase is Phase.FINALIZING:
         return "shutdown"
     if state.phase is Phase.EXITING:
         return "exit handlers or remaining threads"
-    return f'section "{state.work.section}"' if state.work.section else "Python code"
+    if state.work.section:
+        return f'section "{state.work.section}"'
+    spins_beside_a_busy_gpu = state.liveness.spins and state.device.gpu_use == 100
+    return "a wait for the GPU" if state.queue.unfinished or spins_beside_a_busy_gpu else "Python code"

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
+import os
 import re
+from collections.abc import Mapping, Sequence
 
-from hvdsafe.model.evidence import Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.evidence import NO_EVIDENCE, Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
 from hvdsafe.model.frames import is_users
 from hvdsafe.model.signatures import Signature
+from hvdsafe.util.text import ranks_do
 
+_LINES_TOLD = 4
 _IDLE_IN_SYSTEM_LIBRARY = re.compile(r"blas_thread_server|handle_fildes_io|gomp_.*barrier_wait")
 _PYTHON_WAIT = re.compile(r"/(threading|selectors|queue|concurrent/futures/thread|multiprocessing/connection)\.py$")
 _WORK_QUEUE = re.compile(r"/multiprocessing/(connection|synchronize|queues|forkserver|resource_tracker)\.py$")
@@ -56,6 +62,26 @@ def is_in_transfer(evidence: Evidence) -> bool:
 
 def is_in_gpu_call(evidence: Evidence) -> bool:
     return any(Signature.GPU_CALL.is_in(symbols(thread)) for thread in evidence.native)
+
+
+def calls_driver_from_network_library(evidence: Evidence) -> bool:
+    for thread in evidence.native:
+        libraries = [frame.library for frame in thread.frames]
+        inner = itertools.dropwhile(lambda library: not Signature.NETWORK_LIBRARY.is_in(library), libraries)
+        if any(map(Signature.GPU_LIBRARY.is_in, inner)):
+            return True
+    return False
+
+
+def lines_of(ranks: Sequence[int], evidence: Mapping[int, Evidence]) -> str:
+    """Returns the line of the user's at which each rank is, as clauses to add to a sentence."""
+    by_line = collections.defaultdict(list)
+    for rank in ranks:
+        found = evidence.get(rank, NO_EVIDENCE)
+        frames = [frame for frame in found.traceback or found.main_frames if is_users(frame.file)]
+        if frames:
+            by_line[f"{os.path.basename(frames[-1].file)}:{frames[-1].line}"].append(rank)
+    return "".join(f"; {ranks_do(same, 'is', 'are')} at {line}" for line, same in list(by_line.items())[:_LINES_TOLD])
 
 
 def waits_for_own_kernel(evidence: Evidence) -> bool:

@@ -6,7 +6,13 @@ import math
 from typing import NamedTuple
 
 from hvdsafe.diagnosis.blame import blame
-from hvdsafe.diagnosis.deadlines import blame_quiet_job, quiet_for, quiet_limit, still_working
+from hvdsafe.diagnosis.deadlines import (
+    blame_quiet_job,
+    quiet_for,
+    quiet_limit,
+    still_working,
+    time_until_backend_gives_up,
+)
 from hvdsafe.diagnosis.roles import Job, Role, describe
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import NEVER, Doing, Phase, RankState, Waiting
@@ -127,14 +133,17 @@ def _spare(job: Job, limit: float) -> Spared:
     whose = f"on rank {working[0].rank}, " if len(working) > 1 else ""
     reason = (
         f"no progress for {duration(stalled)}, but the job is spared for the work of {name_ranks(ranks_of(working))}: "
-        f"{whose}{working[0].liveness.reason}. The job ends {duration(limit)} after that work stops{_latest_end(job)}."
+        f"{whose}{working[0].liveness.reason}. {_end_in_words(job, limit)}"
     )
     return Spared(reason, working=ranks_of(working))
 
 
-def _latest_end(job: Job) -> str:
+def _end_in_words(job: Job, limit: float) -> str:
     is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
-    if not is_limited or math.isinf(job.limits.busy_timeout):
-        return ""
-    left = max(job.limits.busy_timeout - _busy_for(job), 0.0)
-    return f", and in {duration(left)} at the latest (busy_timeout is {duration(job.limits.busy_timeout)})"
+    left = max(job.limits.busy_timeout - _busy_for(job), 0.0) if is_limited else math.inf
+    reason = f"busy_timeout is {duration(job.limits.busy_timeout)}"
+    left, reason = min((left, reason), (time_until_backend_gives_up(job), "the process group's own timeout"))
+    if left < limit:
+        return f"Unless it makes progress, the job ends in {duration(left)} ({reason})."
+    latest = f", and in {duration(left)} at the latest ({reason})" if left < math.inf else ""
+    return f"The job ends {duration(limit)} after that work stops{latest}."

@@ -8,7 +8,7 @@ from collections import defaultdict
 from hvdsafe.diagnosis import deadlines
 from hvdsafe.diagnosis.roles import Job, Role, describe
 from hvdsafe.model.state import Phase
-from hvdsafe.model.verdict import ranks_of
+from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do
 
 
@@ -32,7 +32,11 @@ def awaited(job: Job) -> tuple[int, ...]:
 
 def knows_suspect(job: Job) -> bool:
     """Returns whether a culprit can be named yet. Inside a compiled step, that takes the backend's stall warning."""
-    return bool(deadlines.name_culprits(job, "", ignoring=set()).culprits)
+    return _names_a_suspect(job, deadlines.name_culprits(job, "", ignoring=set()))
+
+
+def _names_a_suspect(job: Job, verdict: Verdict) -> bool:
+    return 0 < len(verdict.culprits) < max(len(job.states), 2)
 
 
 def suspects(job: Job) -> tuple[int, ...]:
@@ -44,13 +48,16 @@ def stall_warning(job: Job) -> str:
     quiet = duration(deadlines.quiet_for(job))
     limit, reason = deadlines.quiet_limit(job)
     when = f" The {reason}." if limit < float("inf") else ""
+    left = deadlines.time_until_backend_gives_up(job)
+    if left < limit - deadlines.quiet_for(job):
+        when = f" The process group's own timeout passes in {duration(left)}."
     if any(state.phase <= Phase.INIT for state in job.present):
         return f"init has not finished, and nothing has happened for {quiet}.{when}"
     verdict = deadlines.name_culprits(job, "", ignoring=set())
     named = set(verdict.culprits or verdict.suspects)
     places = sorted({describe(state) for state in job.present if state.rank in named})
     where = f"in {' or '.join(places[:2])}" if places else ""
-    if verdict.culprits:
+    if _names_a_suspect(job, verdict):
         suspect = f"Suspect: {name_ranks(named)} {where}".rstrip()
     else:
         suspect = f"No suspect yet; ranks are {where or 'idle'}"
@@ -83,7 +90,9 @@ def sensor_warnings(job: Job) -> dict[Notice, str]:
 def backend_timeout_warnings(job: Job) -> dict[Notice, str]:
     # Nearly every job's is shorter than busy_timeout, so that is said only once a rank is about to run into it.
     limit = min(state.groups.wait_limit for state in job.states)
-    waited = max((job.now - state.work.since for state in job.having(Role.WAITING)), default=0.0)
+    waited = max(
+        (job.now - max(state.work.since, state.stalled_since) for state in job.having(Role.WAITING)), default=0.0
+    )
     if limit < job.limits.timeout < float("inf"):
         reason = f"hvdsafe's timeout is {duration(job.limits.timeout)}"
     elif waited >= limit / 2 and _is_at_work(job, within=limit / 4):

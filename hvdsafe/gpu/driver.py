@@ -116,16 +116,26 @@ class Driver:
     @contextlib.contextmanager
     def event_after(self, context: c_void_p | None) -> Iterator[c_void_p]:
         """Returns an event behind all the work of `context`, or with None behind that of the default stream."""
-        event = c_void_p()
-        self._call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
+        event = self.new_event()
         try:
             if context is None:
-                self._call("cuEventRecord", event, None)
+                self.record(event, stream=0)
             else:
                 self._call("cuCtxRecordEvent", context, event)
             yield event
         finally:
-            self._call_unchecked("cuEventDestroy_v2", event)
+            self.destroy_event(event)
+
+    def new_event(self) -> c_void_p:
+        event = c_void_p()
+        self._call("cuEventCreate", byref(event), _EVENT_DISABLE_TIMING)
+        return event
+
+    def record(self, event: c_void_p, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def destroy_event(self, event: c_void_p) -> None:
+        self._call_unchecked("cuEventDestroy_v2", event)
 
     def is_done(self, event: c_void_p) -> bool:
         return self._call("cuEventQuery", event, allowed=NOT_READY) == 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from hvdsafe.gpu.driver import STICKY
 from hvdsafe.model.evidence import LastWords
+from hvdsafe.model.signatures import Signature
 
 _MISALIGNED, _UNKNOWN = 716, 999
 
@@ -16,6 +17,7 @@ def _fault_patterns() -> Iterator[str]:
         names = rf"CUDA_ERROR_{driver_name}\b|cudaError{runtime_name}\b"
         if code == _UNKNOWN:  # also the answer of a host without a usable GPU, but then nothing gets as far as a wait
             yield rf"cu(da)?\w+(Synchronize|Query)\b.{{0,40}}({names}|{text})"
+            yield f"CUDA error: {text}|Cuda failure (999 )?'{text}'"  # PyTorch words a failed start in another way
         elif code == _MISALIGNED:  # sanitizers say this of the host's memory too
             yield rf"{names}|(CUDA|[Cc]uda|INTERNAL|Internal).{{0,200}}{text}"
         else:
@@ -42,14 +44,20 @@ def may_be_fatal(line: str) -> bool:
     if _HARMLESS.search(line):
         return False
     is_library_error = _LIBRARY_ERROR.search(line) and "OUT_OF_MEMORY" not in line
-    return bool(_FAULT.search(line) or _FATAL.search(line) or is_library_error)
+    return bool(_FAULT.search(line) or _FATAL.search(line) or is_library_error or Signature.NETWORK_ERROR.is_in(line))
 
 
 def last_words(errors: Sequence[str], tail: Sequence[str]) -> LastWords:
     """Picks the first fatal error, not its echoes."""
     fault = next(filter(is_gpu_fault, errors), "")
     quote = _TIMESTAMP.sub("", fault or next(iter(errors), "")).strip()
-    return LastWords(quote=quote, gpu_fault=bool(fault), out_of_memory=is_out_of_memory(quote), tail=tuple(tail))
+    network_error = next(filter(Signature.NETWORK_ERROR.is_in, errors), "")
+    return LastWords(quote, bool(fault), is_out_of_memory(quote), tuple(tail), network_error)
+
+
+def is_unknown_error(text: str) -> bool:
+    """Returns whether it names the error that a GPU gives once it has fallen off the bus."""
+    return bool(re.search(f"CUDA_ERROR_UNKNOWN|{STICKY[_UNKNOWN][2]}", text))
 
 
 def is_out_of_memory(text: str) -> bool:

@@ -13,13 +13,14 @@ import os
 import select
 import socket
 import sys
+import time
 from typing import Any, Callable
 
 import pynvml
 
 from hvdsafe.gpu import holders
 from hvdsafe.model import messages, xids
-from hvdsafe.model.evidence import GpuSample
+from hvdsafe.model.evidence import GpuSample, MemoryHolder
 from hvdsafe.model.messages import AskGpu, GpuSampled
 from hvdsafe.util import debug, linux, threads
 
@@ -31,6 +32,7 @@ _THROTTLE_REASONS = {
     0x80: "power brake",
 }
 _MOST_EVENTS = 1000  # at one look
+_SHARES_SECONDS = 2.0  # over which the use by each process is asked for; NVML samples it about once a second
 _MIB = 1 << 20
 
 
@@ -67,7 +69,7 @@ class Gpu:
     def mib_by_pid(self) -> dict[int, int]:
         return {} if self._handle is None else self._ask(holders.mib_by_pid, self._handle) or {}
 
-    def sample(self) -> GpuSample:
+    def sample(self, held: tuple[MemoryHolder, ...] = ()) -> GpuSample:
         for _ in range(0 if self._events is None else _MOST_EVENTS):
             event = self._ask(pynvml.nvmlEventSetWait, self._events, 0)
             if event is None:
@@ -86,7 +88,21 @@ class Gpu:
             ecc_errors=self._query("nvmlDeviceGetTotalEccErrors", *ecc_kind),
             throttling=tuple(reason for bit, reason in _THROTTLE_REASONS.items() if throttling & bit),
             lost=self.lost,
+            holders=held,
+            finishes_kernels=None if use is None else self._finishes_kernels(use, held),
         )
+
+    def _finishes_kernels(self, use: Any, held: tuple[MemoryHolder, ...]) -> bool:
+        """A kernel that hangs, or waits for other GPUs, keeps the GPU fully busy and leaves its memory alone."""
+        runs, uses_memory = use.gpu > 0, use.memory > 0
+        own = [holder.pid for holder in held if holder.is_own]
+        if runs and own and len(held) > 1:
+            since = int((time.time() - _SHARES_SECONDS) * 1e6)
+            shares = self._query("nvmlDeviceGetProcessUtilization", since)
+            if shares is not None:
+                runs = any(share.smUtil for share in shares if share.pid in own)
+                uses_memory = any(share.memUtil for share in shares if share.pid in own)
+        return bool(runs and (uses_memory or use.gpu < 100))
 
 
 def _count_idle_gpus() -> int:
@@ -124,9 +140,12 @@ def _serve(connection: socket.socket) -> None:
             assert isinstance(request, AskGpu)
             gpus.update({pci: Gpu(pci) for pci in request.pci_bus_ids if pci not in gpus})
             held = holders_of(request.rank_pid).describe({pci: gpus[pci].mib_by_pid() for pci in request.pci_bus_ids})
-            samples = [dataclasses.replace(gpus[pci].sample(), holders=held[pci]) for pci in request.pci_bus_ids]
+            samples = [gpus[pci].sample(held[pci]) for pci in request.pci_bus_ids]
             idle_gpus = _count_idle_gpus() if request.counts_idle_gpus else None
-            answer = GpuSampled(_the_ranks_own(samples, request.troubled), idle_gpus)
+            own = _the_ranks_own(samples, request.troubled)
+            if any(sample.finishes_kernels for sample in samples):  # a rank may compute on several
+                own = dataclasses.replace(own, finishes_kernels=True)
+            answer = GpuSampled(own, idle_gpus)
             connection.sendall(json.dumps(messages.pack(answer)).encode() + b"\n")
     finally:
         connection.shutdown(socket.SHUT_RDWR)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Callable, Generic, TypeVar
@@ -119,6 +121,20 @@ class Probe:
         if driver is not None:
             with driver.current_context(driver.active_devices()[ordinal]), driver.event_after(None) as event:
                 progress.poll(lambda: driver.is_done(event))
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Lets this thread query events without invalidating a graph capture of another thread's.
+
+        A driver that does not answer blocks here, without the GIL, and not in a framework's call that holds it.
+        """
+        driver = self._load()
+        with contextlib.ExitStack() as contexts:
+            for device in driver.active_devices().values() if driver else ():
+                assert driver is not None
+                contexts.enter_context(driver.current_context(device))
+                driver.destroy_event(driver.new_event())
+            yield
 
     def _load(self) -> Driver | None:
         self._driver = self._driver or Driver.loaded()

@@ -21,6 +21,7 @@ class Cause(str, enum.Enum):
     CRASH = "crash"
     EARLY_EXIT = "early_exit"
     UNREACHABLE = "unreachable"
+    NETWORK = "network"
     INIT_TIMEOUT = "init_timeout"
     EXIT_TIMEOUT = "exit_timeout"
     REQUESTED = "requested"
@@ -43,6 +44,7 @@ class Traits(NamedTuple):
     several_did: str = ""  # follows "Ranks 3-4", where that differs
     advice: str = ""  # {host} stands for the culprits' hosts
     without_culprit: str = "The job does not move, and the evidence names no culprit."
+    who_without_culprit: str = "undecided; suspects: "
     refinement: Refinement = Refinement.NONE
     probes_gpus: bool = False
     takes_native_stacks: bool = True
@@ -134,6 +136,14 @@ TRAITS = {
         "is out of reach",
         "are out of reach",
         "check whether {host} is up, and its network",
+        is_curable=True,
+    ),
+    Cause.NETWORK: Traits(
+        advice="check the network and the links between the GPUs of {host}; a restart often helps",
+        without_culprit="A transfer between the ranks does not finish.",
+        who_without_culprit="no rank is to blame; the transfer is between ",
+        refinement=Refinement.GPUS,
+        probes_gpus=True,
         is_curable=True,
     ),
     Cause.INIT_TIMEOUT: Traits(

@@ -129,6 +129,7 @@ class GpuSample:
     ecc_errors: Optional[int] = None
     throttling: Tuple[str, ...] = ()
     lost: bool = False
+    finishes_kernels: Optional[bool] = None  # of the rank's, as far as NVML tells processes apart
     one_of: Optional[int] = None  # how many the rank has opened, where it is not known which is its own
 
 
@@ -138,6 +139,7 @@ class LastWords:
     gpu_fault: bool
     out_of_memory: bool
     tail: Tuple[str, ...]
+    network_error: str = ""  # the first line in which a library reports one
 
 
 class Event(NamedTuple):
@@ -182,6 +184,7 @@ class Evidence:
     contexts: Tuple[Context, ...] = ()
     kernels: Tuple[Kernel, ...] = ()
     gpu_dump: str = ""  # its path
+    backend_records: str = ""  # the folder in which the backend's own record of this rank's collectives is kept
     gpu: Optional[GpuSample] = None
     last_words: Optional[LastWords] = None
     events: Tuple[Event, ...] = ()

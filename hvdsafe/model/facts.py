@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Optional, Tuple
 
 from hvdsafe.model.evidence import PythonFrame
-from hvdsafe.model.state import Failure, Groups, Phase
+from hvdsafe.model.state import Failure, GpuQueue, Groups, Phase
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Facts:
     traceback: Tuple[PythonFrame, ...] = ()
     thread_error: str = ""
     last_error: str = ""  # that has left a framework's call
+    failed_call: str = ""
     reductions_before_error: int = 0
 
     own_threads: Tuple[int, ...] = ()  # hvdsafe's, by their native ids
@@ -36,6 +37,7 @@ class Facts:
     is_blind: bool = False  # a hook that sees collectives does not fit
     stall_period: float = 60.0  # of Horovod's stall inspector
     groups: Groups = Groups()
+    queue: GpuQueue = GpuQueue()  # its time is on the kernel's monotonic clock
 
     @property
     def service_threads(self) -> tuple[int, ...]:

@@ -171,6 +171,11 @@ class Stacks(Message):
 
 
 @dataclass(frozen=True)
+class KeepBackendRecord(Message):
+    """Asks the rank to put its backend's own record of collectives into the flight record."""
+
+
+@dataclass(frozen=True)
 class AskStep(Message):
     pass
 
@@ -264,6 +269,7 @@ class Depth(enum.Enum):
     SUSPECTS = "suspects"  # and one rank of each group with the same stacks
     # The rest disturb the rank or take long, so they come only once a report is certain.
     STEP_COUNT = "the step count"
+    BACKEND_RECORD = "the backend's record"
     MAIN_THREAD = "the main thread"
     RUNNING_KERNELS = "running kernels"
     FAULTED_KERNELS = "faulted kernels"

@@ -47,6 +47,9 @@ class Signature(enum.Enum):
     GENERATOR_FUNCTION = enum.auto()  # the same, for input
     # Errors and the log.
     BACKEND_TIMEOUT = enum.auto()
+    NETWORK_ERROR = enum.auto()
+    SIZE_MISMATCH = enum.auto()  # a rank has received a message of another size than it expected
+    RANK_OF_LINE = enum.auto()  # its group is the rank that has written the line
     STALL_NOTICE = enum.auto()
     STALL_HEADING = enum.auto()
     STALL_LINE = enum.auto()  # its groups are a rank, and the tensors that this rank owes
@@ -67,7 +70,8 @@ class Term(enum.Enum):
     GPU_DRIVER = enum.auto()
     GPU_DUMP_VARIABLE = enum.auto()
     GPU_COLLECTIVES = enum.auto()
-    GPU_COLLECTIVES_HINT = enum.auto()
+    BACKEND_RECORD_FOLDER = enum.auto()
+    BACKEND_RECORD_READER = enum.auto()
     FINALIZE_CALL = enum.auto()
     FRAMEWORK_PAUSE = enum.auto()  # {seconds} stands for its length
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Optional, Tuple
 
 NEVER = -math.inf
 ENTERING_CALLS = "it is making calls"  # a reason that, unlike the others, does not show that the rank worked on
+FINISHING_KERNELS = "its GPU is finishing kernels"
 
 
 class Phase(enum.IntEnum):
@@ -168,6 +169,7 @@ class Trouble(NamedTuple):
     failed_at: float = NEVER
     thread_error: str = ""
     last_error: str = ""  # that has left a framework's call since the last training step
+    failed_call: str = ""  # the name of that call
 
 
 class Inspector(NamedTuple):
@@ -195,6 +197,51 @@ class Groups(NamedTuple):
     changed_at_last_read: bool = False  # it stays so while the rank holds the GIL, which the next read needs
 
 
+class CallState(str, enum.Enum):
+    FINISHED = "finished"
+    RUNNING = "running"  # the GPU has reached it, and waits in it for the other members
+    QUEUED = "queued"  # the GPU is still at earlier work
+    OPEN = "open"  # one of those two
+
+
+class Call(NamedTuple):
+    """A collective, or a transfer between two ranks, that the program has queued on its GPU."""
+
+    group: str  # for a transfer, its direction
+    members: str  # packed
+    number: int  # in its group; 0 for a transfer
+    name: str  # with its sizes and type
+    line: str  # of the program
+    state: CallState
+    signature: str = ""  # it is the same on all members, unless they disagree
+    has_whole_signature: bool = False  # members that have the same one cannot disagree in their sizes
+
+    @property
+    def text(self) -> str:
+        place = f"(collective {self.number} of {self.group})" if self.number else self.group
+        return f"{self.name} {place}" + (f" at {self.line}" if self.line else "")
+
+
+class GpuQueue(NamedTuple):
+    """How far the GPU has come with the collectives that the program has queued, where the backend tells that."""
+
+    calls: Tuple[Call, ...] = ()  # in a stall, the last finished one and the oldest unfinished one of each group
+    is_drained: bool = False  # all have finished
+    gives_up_at: float = NEVER  # when the backend will abort the rank for an unfinished one
+
+    def having(self, *states: CallState) -> list[Call]:
+        return [call for call in self.calls if call.state in states]
+
+    @property
+    def unfinished(self) -> list[Call]:
+        return [call for call in self.calls if call.state is not CallState.FINISHED]
+
+    @property
+    def is_at_own_work(self) -> bool:
+        """The GPU has collectives ahead of it, and is in none of them."""
+        return {call.state for call in self.unfinished} == {CallState.QUEUED}
+
+
 class Device(NamedTuple):
     gpu: str = ""
     gpu_use: Optional[int] = None
@@ -218,6 +265,7 @@ class RankState(NamedTuple):
     device: Device = Device()
     liveness: Liveness = Liveness()
     groups: Groups = Groups()
+    queue: GpuQueue = GpuQueue()
 
     @property
     def active_at(self) -> float:

@@ -329,7 +329,8 @@ class Monitor:
         termination.wrap_up(self._watcher, self._control, order)
 
     def _sources(self) -> collectors.Sources:
-        return collectors.Sources(self._watcher, self._stacks, self._dumps, self._control, self._assignment.options)
+        options, folder = self._assignment.options, self._assignment.folder
+        return collectors.Sources(self._watcher, self._stacks, self._dumps, self._control, options, folder)
 
     def _answer_later(self, question_id: str, work: Callable[[], Evidence | None]) -> None:
         def answer(future: Future[Evidence | None]) -> None:

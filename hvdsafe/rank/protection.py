@@ -19,7 +19,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Callable
 
-from hvdsafe.gpu.probe import StreamWait
+from hvdsafe.adapters.backend import Backend
 from hvdsafe.jobdir import store
 from hvdsafe.launchers import launcher, mpich
 from hvdsafe.launchers.open_mpi_connection import Mailbox
@@ -64,10 +64,10 @@ _LISTED_VARIABLES = (
 
 
 class Protection:
-    def __init__(self, settings: Configure, owner: str, compute_stream: Callable[[], StreamWait | None]) -> None:
+    def __init__(self, settings: Configure, owner: str, backend: Callable[[], Backend | None]) -> None:
         """Raises OSError if the monitor cannot be started, and then leaves nothing behind."""
         self.is_active = True
-        self.responder = Responder(compute_stream, self.share_connection_to_launcher)
+        self.responder = Responder(backend, self.share_connection_to_launcher)
         self._owner, self._settings = owner, settings
         self._folder = f"launch-{launcher.launch_key()}"
         self._listen: Listen | None = None  # these two are repeated to a restarted monitor

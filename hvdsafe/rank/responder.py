@@ -8,9 +8,10 @@ import time
 from types import FrameType
 from typing import Callable
 
+from hvdsafe.adapters.backend import Backend
 from hvdsafe.adapters.mpi import mpi_calls
 from hvdsafe.adapters.tensorflow import tf_step_count
-from hvdsafe.gpu.probe import StreamWait, probe
+from hvdsafe.gpu.probe import probe
 from hvdsafe.link.control import Control, Request
 from hvdsafe.model.evidence import NATIVE_THREAD_NAME, PythonFrame, PythonThread
 from hvdsafe.model.messages import (
@@ -21,6 +22,7 @@ from hvdsafe.model.messages import (
     AskWaits,
     Devices,
     Hold,
+    KeepBackendRecord,
     Message,
     Ping,
     Probed,
@@ -73,10 +75,10 @@ class _MainThreadCheck:
 
 
 class Responder:
-    def __init__(self, compute_stream: Callable[[], StreamWait | None], before_end: Callable[[], None]) -> None:
+    def __init__(self, backend: Callable[[], Backend | None], before_end: Callable[[], None]) -> None:
         self.wrapped_up = threading.Event()
         self.held_until = 0.0
-        self._compute_stream, self._before_end, self._main_thread = compute_stream, before_end, _MainThreadCheck()
+        self._backend, self._before_end, self._main_thread = backend, before_end, _MainThreadCheck()
         self._positions: dict[int, tuple[tuple[int, int], ...]] = {}
 
     def answer(self, control: Control, request: Request) -> None:
@@ -86,7 +88,7 @@ class Responder:
                 answer = self._answer_to(request.message)
             control.answer(request, answer)
 
-        if isinstance(request.message, (AskProbe, AskStep, Save, WrapUp)):  # these take their time
+        if isinstance(request.message, (AskProbe, AskStep, KeepBackendRecord, Save, WrapUp)):  # these take their time
             threads.start("answer", reply)
         else:
             reply()
@@ -104,8 +106,11 @@ class Responder:
             return Step(tf_step_count.read())
         if isinstance(question, AskDevices):
             return Devices(tuple(probe.pci_bus_ids(0.2)))
+        backend = self._backend()
         if isinstance(question, AskProbe):
-            return Probed(tuple(probe.run(question.seconds, self._compute_stream())))
+            return Probed(tuple(probe.run(question.seconds, backend.compute_stream if backend else None)))
+        if isinstance(question, KeepBackendRecord) and backend:
+            backend.keep_own_record()
         if isinstance(question, Hold):
             self.held_until = time.monotonic() + question.seconds + _LAST_STEPS
             gate.close(question.seconds + _LAST_STEPS)

@@ -19,7 +19,6 @@ from hvdsafe.adapters.returnn import returnn_config
 from hvdsafe.adapters.tensorflow import tensorflow
 from hvdsafe.errors import UsageError
 from hvdsafe.gpu import dump_arming
-from hvdsafe.gpu.probe import StreamWait
 from hvdsafe.launchers import horovodrun, launcher
 from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.model.causes import Cause
@@ -112,7 +111,7 @@ class Session(endings.Listener):
 
     def _start_protection(self) -> None:
         try:
-            self._protection = Protection(self._settings(), self._owner, self._compute_stream)
+            self._protection = Protection(self._settings(), self._owner, lambda: self._backend)
         except OSError as error:
             if not self._has_failed_to_protect:
                 say(f"warning: cannot start the monitor ({error}). This rank goes on unprotected.")
@@ -142,9 +141,6 @@ class Session(endings.Listener):
     def _remove_unwatched_dumps(self) -> None:
         if self._dump_places is not None and not self.is_monitored():  # or else the monitor will
             shutil.rmtree(self._dump_places.own_folder, ignore_errors=True)
-
-    def _compute_stream(self) -> StreamWait | None:
-        return None if self._backend is None else self._backend.compute_stream
 
     def stop_protection(self) -> None:
         protection, self._protection = self._protection, None

@@ -82,7 +82,8 @@ SECTIONS = Cell(sum(NOTES), 1 << 16)
 FACTS = Cell(sum(SECTIONS), 1 << 16)
 MEMBERS = Cell(sum(FACTS), 1 << 19)  # fits any process set of the largest job; unused pages cost nothing
 STEP_TIMES = Cell(sum(MEMBERS), 4096)
-SIZE = sum(STEP_TIMES)
+BACKEND_RECORD = Cell(sum(STEP_TIMES), 1 << 23)  # the backend's own record of collectives; written only in a stall
+SIZE = sum(BACKEND_RECORD)
 
 _FRAME_HEAD = struct.Struct("<II")
 FRAME_OVERHEAD = _FRAME_HEAD.size

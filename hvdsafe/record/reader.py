@@ -81,6 +81,9 @@ class Reader:
             pause=self.header[layout.PAUSE] / 1e9,
         )
 
+    def backend_record(self) -> bytes:
+        return self._cell(layout.BACKEND_RECORD, bytes) or b""
+
     def _cell(self, cell: Cell, decode: Callable[[bytes], Any]) -> Any:
         known_head, content = self._cells.get(cell, (bytes(layout.FRAME_OVERHEAD), None))
         head = bytes(self._memory[cell.offset : cell.offset + layout.FRAME_OVERHEAD])

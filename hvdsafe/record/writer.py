@@ -161,9 +161,13 @@ class Recorder:
             self.facts = dataclasses.replace(self.facts, **changes)
             self._write(layout.FACTS, codec.encode(self.facts))
 
-    def note_error(self, text: str) -> None:
+    def note_error(self, text: str, call: str) -> None:
         """Notes an error that has left a framework's call, and that the program may catch."""
-        self.note_facts(last_error=text, reductions_before_error=self.total(layout.REDUCTIONS))
+        self.note_facts(last_error=text, failed_call=call, reductions_before_error=self.total(layout.REDUCTIONS))
+
+    def note_backend_record(self, content: bytes) -> None:
+        with self._lock:
+            self._write_bytes(layout.BACKEND_RECORD, content)
 
     def error_since_last_step(self) -> str:
         return self.facts.last_error if self.total(layout.REDUCTIONS) <= self.facts.reductions_before_error else ""

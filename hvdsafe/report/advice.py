@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from hvdsafe.gpu.log_lines import is_out_of_memory
+from hvdsafe.gpu.log_lines import is_out_of_memory, is_unknown_error
 from hvdsafe.model.causes import TRAITS, Cause
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, MemoryHolder
 from hvdsafe.model.state import RankState
@@ -70,6 +70,8 @@ def _on_the_gpu(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping
     lost = [state for state, gpu in gpus if gpu and gpu.lost]
     if lost:
         return f"the GPU is lost to the driver; take {name_hosts(lost)} out of service"
+    if verdict.cause is Cause.GPU_ERROR and is_unknown_error(verdict.why):
+        return f"the GPU may be lost to the driver; look for Xid errors on {name_hosts(blamed)}"
     logged = [(xid, meaning, state) for state, gpu in gpus if gpu for xid, meaning in gpu.xids]
     if not logged or verdict.cause not in (Cause.GPU_HANG, Cause.GPU_ERROR, Cause.UNKNOWN, Cause.CRASH):
         return ""

@@ -86,6 +86,7 @@ def rank_entry(job: Job, state: RankState) -> dict[str, Any]:
         "status": state.process.status,
         "wait_share": round(state.pace.wait_share, 2),
         "collectives_begun": {count.group: count.begun for count in state.groups.counts},
+        "gpu_queue": [f"{call.state.value}: {call.text}" for call in state.queue.calls],
     }
     entry.update((key, value) for key, value in optional.items() if value)
     if state.device.gpu_use is not None:

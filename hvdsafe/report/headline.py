@@ -41,7 +41,7 @@ def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[
         why += f"; the last error on rank {caught.rank} was {shorten(caught.trouble.last_error, 240)}"
     return {
         "summary": summary(verdict),
-        "who": ("" if verdict.culprits else "undecided; suspects: ") + _who(blamed, len(job.states), found),
+        "who": ("" if verdict.culprits else traits.who_without_culprit) + _who(blamed, len(job.states), found),
         "why": why,
         "where": where(blamed[0], evidence) if blamed and blamed[0].pid else "",
         "others": _others(job, named),

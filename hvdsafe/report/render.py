@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hvdsafe.model.evidence import Evidence, GpuSample
+from hvdsafe.model.signatures import Term
 from hvdsafe.report import threads
 from hvdsafe.report.build import Report, StackGroup
 from hvdsafe.report.threads import Detail
@@ -142,6 +144,8 @@ def _findings(entry: dict[str, Any], full: bool) -> Iterator[str]:
         yield f"  Kernel on CUDA device {kernel.device} of rank {rank}: {name}"
     if found.gpu_dump:
         yield f"  GPU dump of rank {rank}, for cuda-gdb: {found.gpu_dump}"
+    if found.backend_records:
+        yield f"  Collectives of all ranks: {Term.BACKEND_RECORD_READER.text} {shlex.quote(found.backend_records)}"
     if found.gpu:
         yield from _gpu(found.gpu)
     if found.last_words and found.last_words.tail:

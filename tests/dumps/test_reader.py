@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from hvdsafe.gpu.dump_reader import DumpError, kernels_in
-from tests.standins.dumps import CONV, CONV_NAME, NCCL, PENDING, Grid, dump
+from tests.simulator.dumps import CONV, CONV_NAME, NCCL, PENDING, Grid, dump
 
 MODULES = [
     [CONV, "f", "triton_poi_fused_add_0"],

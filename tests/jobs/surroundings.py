@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.jobs.store import slow_store
+from tests.simulator.build import drivers
 from tests.standins import build
 
 # MPI's shared memory goes by process ids, which ranks in containers of their own do not share.
@@ -26,7 +27,7 @@ def environment(folder):
             "VICTIM_LIBRARY": str(build.preloaded("libwork", folder)),
             "VICTIM_SERVER": server.stdout.readline().decode().strip(),
             "VICTIM_STORE": str(port),
-            "LD_LIBRARY_PATH": str(build.drivers(folder)),
+            "LD_LIBRARY_PATH": str(drivers(folder)),
         }
 
 

@@ -1,4 +1,4 @@
-"""GPU failures, played by stand-in drivers under a real launcher. RETURNN's hung kernel is in tests/stacks."""
+"""GPU failures, played by simulated drivers under a real launcher. RETURNN's hung kernel is in tests/stacks."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.jobs.harness import LIMIT, assert_ended, assert_survived, wait_for_lo
 
 
 def on(driver, **gpu):
-    return {"LD_LIBRARY_PATH": str(driver), **{f"STANDIN_{name.upper()}": str(value) for name, value in gpu.items()}}
+    return {"LD_LIBRARY_PATH": str(driver), **{f"SIMULATED_{name.upper()}": str(value) for name, value in gpu.items()}}
 
 
 def test_a_hung_kernel_on_an_old_driver_with_nvml_blocked(jobs, old_driver):

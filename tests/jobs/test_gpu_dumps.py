@@ -1,4 +1,4 @@
-"""The option gpu_dump under a real launcher. The stand-in driver writes the dumps that each test lays out."""
+"""The option gpu_dump under a real launcher. The simulated driver writes the dumps that each test lays out."""
 
 import os
 import stat
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.jobs.harness import LIMIT, assert_ended, assert_survived
-from tests.standins.dumps import CONV, CONV_NAME, NCCL, Grid, dump
+from tests.simulator.dumps import CONV, CONV_NAME, NCCL, Grid, dump
 
 slow = pytest.mark.slow
 
@@ -51,26 +51,26 @@ def test_the_faulting_kernel_is_named(run, ending, status):
 def test_a_bad_dump_costs_only_the_kernel_s_name(run, trouble, note):
     whole = dump([Grid(CONV)])
     dumps = [b"", whole[: len(whole) // 2] if trouble == "cut short" else whole]
-    outcome = run("hangs_in_a_kernel", 1, dumps=dumps, env={"STANDIN_DUMP_IS": trouble}, gpu_dump="3s")
+    outcome = run("hangs_in_a_kernel", 1, dumps=dumps, env={"SIMULATED_DUMP_IS": trouble}, gpu_dump="3s")
     report = assert_ended(outcome, "gpu_hang", [1], frame="cuEventSynchronize")
     assert note in report["ranks"][1]["missing"][0] and "kernels" not in report["ranks"][1]
 
 
 @slow
 def test_the_user_s_variables_stand_and_a_driver_that_needs_a_long_trigger_gets_it(run, jobs):
-    env = {"CUDA_COREDUMP_FILE": "core.%h.%p.%t", "CUDA_COREDUMP_PIPE": "pipe.%p", "STANDIN_DUMP_IS": "hard to trigger"}
+    env = {"CUDA_COREDUMP_FILE": "core.%h.%p.%t", "CUDA_COREDUMP_PIPE": "pipe.%p", "SIMULATED_DUMP_IS": "hard to trigger"}
     env["CUDA_COREDUMP_GENERATION_FLAGS"] = "skip_abort"
     outcome = run("hangs_in_a_kernel", 1, dumps=[b"", dump([Grid(CONV)])], env=env)
     report = assert_ended(outcome, "gpu_hang", [1])
     (theirs,) = jobs.folder.glob(f"core.{os.uname().nodename}.*")
     assert CONV_NAME in report["where"] and report["ranks"][1]["gpu_dump"] == str(theirs)
-    assert "stand-in dump with skip_abort\n" in outcome.log and not list(jobs.reports.glob("*/*.nvcudmp"))
+    assert "simulated dump with skip_abort\n" in outcome.log and not list(jobs.reports.glob("*/*.nvcudmp"))
 
 
 def test_a_healthy_job_is_not_dumped_and_leaves_nothing(run, jobs):
     outcome = run("trains")
     assert_survived(outcome, jobs)
-    assert "stand-in dump" not in outcome.log and "warning" not in outcome.log
+    assert "simulated dump" not in outcome.log and "warning" not in outcome.log
 
 
 def test_it_is_said_once_if_cuda_started_first(run, jobs):

@@ -1,4 +1,4 @@
-"""The NVML process on the stand-in library. This process plays the rank."""
+"""The NVML process on the simulated library. This process plays the rank."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import pytest
 from hvdsafe.gpu import nvml_client
 from hvdsafe.model import messages
 from tests.jobs.harness import wait_until
-from tests.standins import build
+from tests.simulator import build
 
 FIRST, SECOND = "0000:01:00.0", "0000:02:00.0"
 STRANGER = 4242424
@@ -18,7 +18,7 @@ STRANGER = 4242424
 
 def sampled(driver, *lists_of_gpus, troubled="", **gpu):
     """A sample for each list of the rank's GPUs."""
-    env = {f"STANDIN_{name.upper()}": str(value) for name, value in {"rank": os.getpid(), **gpu}.items()}
+    env = {f"SIMULATED_{name.upper()}": str(value) for name, value in {"rank": os.getpid(), **gpu}.items()}
     with mock.patch.dict(os.environ, env, LD_LIBRARY_PATH=str(driver)):
         connection = nvml_client.connect(os.urandom(4).hex(), "")
     with connection:

@@ -1,4 +1,4 @@
-"""The probe's real ctypes path against the stand-in driver, each case in a fresh process."""
+"""The probe's real ctypes path against the simulated driver, each case in a fresh process."""
 
 import pytest
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived, stacks_of, without_ptrace
 from tests.stacks.versions import RETURNN
-from tests.standins import build
+from tests.simulator import build
 
 pytestmark = pytest.mark.skipif(not RETURNN, reason="this stack has no RETURNN")
 CONFIG = (ROOT / "examples/returnn.config").read_text()
@@ -23,7 +23,7 @@ ops = tf.load_op_library({op!r})
 
 def convolution_that_hangs(self, source, **_):
     hang = tf.logical_and(os.environ["OMPI_COMM_WORLD_RANK"] == "2", self.network.global_train_step >= 25)
-    with tf.control_dependencies([ops.standin_kernel(hang)]):
+    with tf.control_dependencies([ops.hanging_kernel(hang)]):
         return tf.identity(source(0))
 
 network["kernel"] = {{"class": "eval", "from": "conv", "eval": convolution_that_hangs}}
@@ -39,7 +39,7 @@ def program(new_driver):
 
 
 def test_a_rank_hung_in_a_kernel(jobs, new_driver, program):
-    env = {"LD_LIBRARY_PATH": str(new_driver), "STANDIN_XID": "109"}
+    env = {"LD_LIBRARY_PATH": str(new_driver), "SIMULATED_XID": "109"}
     outcome = jobs.run_program(*program, ranks=3, timeout=None, env=env)
     report = assert_ended(outcome, "gpu_hang", [2], frame="cuEventSynchronize")
     spinning = [t for t in report["stacks"][0]["native"][0]["threads"] if "cuEventSynchronize" in json.dumps(t)]

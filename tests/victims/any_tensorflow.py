@@ -60,7 +60,7 @@ def sessions_with_validation_and_votes():
         validate(lambda: session.run(score))
         hvdsafe.barrier("validated", timeout=60)
     began = time.monotonic()
-    cuda.standin_launch(0, True, 300)
+    cuda.simulate_kernel(0, True, 300)
     hvdsafe.cuda_synchronize(30)
     assert time.monotonic() - began >= 0.3
 

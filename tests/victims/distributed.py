@@ -426,7 +426,7 @@ def hangs_on_the_gpu():
     trainer.train()
     hvdsafe.cuda_synchronize(30)
     if rank == 1:
-        cuda.standin_launch(0, True, 600_000)
+        cuda.simulate_kernel(0, True, 600_000)
     hvdsafe.cuda_synchronize(2)
     trainer.train()
 

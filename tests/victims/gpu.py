@@ -1,4 +1,4 @@
-"""Programs with a CUDA context on the stand-in driver."""
+"""Programs with a CUDA context on the simulated driver."""
 
 import ctypes
 import os
@@ -18,12 +18,13 @@ OUT_OF_MEMORY = (
     "I tensorflow/stream_executor/cuda/cuda_driver.cc:763] failed to allocate 10.91G from device: "
     "CUDA_ERROR_OUT_OF_MEMORY: out of memory"
 )
+ILLEGAL_ADDRESS_CODE = 700
 cuda = ctypes.CDLL("libcuda.so.1")
-os.environ.update(STANDIN_RANK=str(os.getpid()), STANDIN_DUMP=f"dump-of-{rank}")
+os.environ.update(SIMULATED_RANK=str(os.getpid()), SIMULATED_DUMP=f"dump-of-{rank}")
 
 
 def counter(name):
-    return ctypes.c_int.in_dll(cuda, f"standin_{name}").value
+    return ctypes.c_int.in_dll(cuda, f"simulated_{name}").value
 
 
 def log(line):
@@ -52,8 +53,8 @@ def hangs_in_a_kernel(on, oddity=""):
     get_going((1, 0) if oddity == "two contexts" else (1,))
     if rank == int(on):
         if oddity == "wedged":
-            cuda.standin_wedge()
-        cuda.standin_hang_in_kernel(1)
+            cuda.simulate_blocking(b"cu")
+        cuda.simulate_wait_for_hung_kernel(1)
     train()
 
 
@@ -74,25 +75,25 @@ def plays(*parts):
         return tf.py_function(lambda _: block_for_ever(), [total], tf.float32)
 
     if parts[rank] == "wedged":
-        cuda.standin_wedge()
+        cuda.simulate_blocking(b"cu")
     if parts[rank] == "cannot destroy":
-        cuda.standin_block_event_destroy()
+        cuda.simulate_blocking(b"cuEventDestroy")
     if parts[rank] != "idle":
-        cuda.standin_launch(1, parts[rank] == "hung", 600_000)
+        cuda.simulate_kernel(1, parts[rank] == "hung", 600_000)
         step()
     train()
 
 
 def all_wait_for_their_gpus():
     get_going()
-    cuda.standin_launch(1, False, 600_000)
+    cuda.simulate_kernel(1, False, 600_000)
     block_for_ever()
 
 
 def faults_in_a_kernel(ending):
     get_going()
     if rank == 1:
-        cuda.standin_illegal_address(1)
+        cuda.simulate_error(1, ILLEGAL_ADDRESS_CODE)
         if ending == "raises":
             raise RuntimeError("cudaEventSynchronize failed: an illegal memory access was encountered")
         log(ILLEGAL_ADDRESS)
@@ -102,7 +103,7 @@ def faults_in_a_kernel(ending):
 
 def synchronizes():
     get_going()
-    cuda.standin_launch(1, False, 600_000 if rank == 1 else 100)
+    cuda.simulate_kernel(1, False, 600_000 if rank == 1 else 100)
     hvdsafe.cuda_synchronize(2)
     train()
 
@@ -150,7 +151,7 @@ def gets_a_sticky_error(found_by):
     get_going()
     hvdsafe.step(batch=17)
     if rank == 0:
-        cuda.standin_illegal_address(1)
+        cuda.simulate_error(1, ILLEGAL_ADDRESS_CODE)
         if found_by == "the log":
             log(ILLEGAL_ADDRESS)
             block_for_ever()

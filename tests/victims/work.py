@@ -241,7 +241,7 @@ def spin_in_cuda():
     cuda = ctypes.CDLL("libcuda.so.1")
     cuda.cuInit(0)
     cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 1)
-    cuda.standin_hang_in_kernel(1)
+    cuda.simulate_wait_for_hung_kernel(1)
 
 
 def loop():

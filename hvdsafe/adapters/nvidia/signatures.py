@@ -12,10 +12,13 @@ PATTERNS = {
     Signature.NETWORK_CALL: r"^p?nccl[A-Z]",
     Signature.COLLECTIVE_OP: r"(?i:nccl)",
     Signature.COLLECTIVE_KERNEL: r"^(void )?nccl",
+    # NCCL's text for ncclRemoteError, that name, and what its transports log.
+    Signature.NETWORK_ERROR: (
+        r"remote process exited or there was a network error|ncclRemoteError|NET/IB ?: Got completion .*(error|status)"
+    ),
 }
 TERMS = {
     Term.GPU_DRIVER: "the CUDA driver",
     Term.GPU_DUMP_VARIABLE: "CUDA_COREDUMP_FILE",
     Term.GPU_COLLECTIVES: "NCCL",
-    Term.GPU_COLLECTIVES_HINT: "NCCL_DEBUG=INFO shows what NCCL uses",
 }

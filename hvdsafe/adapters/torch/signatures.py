@@ -1,9 +1,9 @@
 """How PyTorch and Gloo show in stacks, thread names and logs."""
 
-from hvdsafe.model.signatures import Signature
+from hvdsafe.model.signatures import Signature, Term
 
 PATTERNS = {
-    Signature.SERVICE_THREAD: r"^(pt_nccl|(pt_)?gloo)",
+    Signature.SERVICE_THREAD: r"^(pt_nccl|pt_tcpstore|(pt_)?gloo)",
     Signature.NETWORK_LIBRARY: r"^libgloo\b",
     Signature.NETWORK_CALL: r"^gloo::",
     Signature.IDLE_LOOP: r"gloo::.*Loop::run",
@@ -12,5 +12,9 @@ PATTERNS = {
         r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out!|failed to pass monitoredBarrier"
         r"|Application timeout caused|Dist(Store|Network)Error.*[Tt]imed? ?out"
         r"|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
+        r"|NCCL operation timed out|retrieving ncclUniqueId.*timeout"
     ),
+    Signature.SIZE_MISMATCH: r"op\.preamble\.length <= op\.nbytes",
+    Signature.RANK_OF_LINE: r"^\[rank(\d+)\]:",
 }
+TERMS = {Term.BACKEND_RECORD_FOLDER: "flight-recorder", Term.BACKEND_RECORD_READER: "torchfrtrace"}

@@ -14,11 +14,13 @@ from typing import Any, Callable, NamedTuple
 from hvdsafe.adapters import hooks, late_hooks, positions
 from hvdsafe.adapters.torch import torch, torch_groups
 from hvdsafe.adapters.torch.torch_groups import C10D, reader
+from hvdsafe.model.frames import is_users
 from hvdsafe.model.state import Doing
+from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug
+from hvdsafe.util import debug, threads
 from hvdsafe.util.text import pack_ranks, shorten
 
 # The methods of ProcessGroup in all versions, under the name that users know them by.
@@ -48,6 +50,9 @@ _BACKWARD = Activity(Doing.CALL, "backward()", layout.NATIVE | layout.CHANGES_NO
 DDP_BACKWARD = Activity(
     Doing.CALL, "backward() with DDP's all_reduce", _BACKWARD.traits | layout.COLLECTIVE | layout.REDUCES
 )
+# In these, the first tensor has the same size and type on all members.
+_SIZED = ("all_reduce", "all_gather", "broadcast", "reduce", "reduce_scatter")
+_MOST_SIZES = 1024
 _MAX_PENDING = 65536
 
 
@@ -60,7 +65,8 @@ class _Following:
     """What the hooks know while the backend is up."""
 
     def __init__(self) -> None:
-        self.calls: dict[tuple[int, str], _Call] = {}  # by the id of the group, which must not be kept alive
+        # By the id of the group, which must not be kept alive, and then by the collective and its tensor.
+        self.calls: dict[int, dict[tuple[str, int, Any], _Call]] = {}
         self.group_of: dict[Activity, str] = {}
         self.pending: dict[int, Activity] = {}  # by the id of the Work, which takes no attribute
         self.is_ddp_step = False
@@ -69,19 +75,28 @@ class _Following:
         self.in_backward: list[weakref.ref[Any]] = []
         self.members = functools.lru_cache(maxsize=None)(recorder.note_members)
 
-    def call(self, group: Any, name: str) -> _Call:
-        key = (id(group), name)
-        if key not in self.calls:
-            self.calls[key] = self._describe(group, name)
-            weakref.finalize(group, self.calls.pop, key, None)
-        return self.calls[key]
+    def call(self, group: Any, name: str, tensors: Any = None) -> _Call:
+        while type(tensors) is list:
+            tensors = tensors[0]
+        key = (name, 0, None) if tensors is None else (name, tensors.numel(), tensors.dtype)
+        calls = self.calls.get(id(group))
+        if calls is None:
+            calls = self.calls[id(group)] = {}
+            weakref.finalize(group, self.calls.pop, id(group), None)
+        call = calls.get(key)
+        if call is None:
+            if len(calls) >= _MOST_SIZES:
+                self.group_of.pop(calls.pop(next(iter(calls))).waiting, None)
+            call = calls[key] = self._describe(group, *key)
+        return call
 
-    def _describe(self, group: Any, name: str) -> _Call:
+    def _describe(self, group: Any, name: str, elements: int, dtype: Any) -> _Call:
         group_name, ranks = torch_groups.name_and_ranks(group)
         is_everyone = torch_groups.is_default(group)
         # A transfer between two ranks needs no others, but has no members of its own to show.
         among = 0 if is_everyone and name not in _UNCOUNTED else self.members(pack_ranks(ranks))
-        title = name if is_everyone else f"{name} among ranks {shorten(pack_ranks(ranks), 60)}"
+        title = name if dtype is None else f"{name} of {elements} {str(dtype).replace('torch.', '')}"
+        title += "" if is_everyone else f" among ranks {shorten(pack_ranks(ranks), 60)}"
         issuing = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE, among=among)
         waiting = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE | _TRAITS.get(name, 0), among=among)
         if name not in _UNCOUNTED:
@@ -92,23 +107,25 @@ class _Following:
 _following: _Following | None = None
 
 
-def follow(period: float) -> None:
+def follow(options: Options) -> None:
     global _following
     following = _following = _following or _Following()
-    reader.start(period, lambda: following.group_of.get(recorder.training_slot.current))
+    reader.start(options, lambda: following.group_of.get(recorder.training_slot.current))
 
 
 def stop_following() -> None:
     global _following
     _following = None
-    reader.stop()
+    reader.let_go_of_groups()
 
 
 def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_sized = name in _SIZED
+
     def hook(group: Any, *arguments: Any, **keywords: Any) -> Any:
         following, slot, call = _following, recorder.thread.slot, None
         try:
-            call = following.call(group, name) if following else None
+            call = following.call(group, name, arguments[0] if is_sized and arguments else None) if following else None
         except hooks.MISFITS as error:
             debug.ignored(error)
         outer = slot.current if call is None else slot.enter(call.issuing)
@@ -117,7 +134,7 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
         except BaseException as error:
             if call is not None:
                 slot.fail(outer)
-                hooks.note_error(error)
+                hooks.note_error(error, call.waiting.name)
             hooks.hide_frame(error)
             raise
         if following is None or call is None:
@@ -176,7 +193,19 @@ def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
     positions.count_backward_pass()
     is_ddp_step, following.is_ddp_step = following.is_ddp_step, False
     following.in_backward, following.forwarded = following.forwarded, []
+    if recorder.facts.groups.is_queued:
+        reader.queue.backward_line = _users_line()
     return DDP_BACKWARD if is_ddp_step else _BACKWARD
+
+
+_is_users = functools.lru_cache(maxsize=None)(is_users)
+
+
+def _users_line() -> str:
+    for frame in threads.outwards(sys._getframe(1)):
+        if _is_users(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+    return ""
 
 
 def models_in_backward() -> list[Any]:
@@ -194,6 +223,14 @@ def _expecting_ddp_step(original: Callable[..., None]) -> Callable[..., None]:
                     model = weakref.ref(sys._getframe(1).f_locals["self"])
                     _following.forwarded += [] if model in _following.forwarded else [model]
         original(*arguments)
+
+    return hooks.mark(hook, original)
+
+
+def _noting_new_group(original: Callable[..., None]) -> Callable[..., None]:
+    def hook(name: str, group: Any) -> None:
+        original(name, group)
+        reader.note_new_group(name, group)
 
     return hooks.mark(hook, original)
 
@@ -222,6 +259,8 @@ def _hook_collectives() -> None:
             dist, "_verify_params_across_processes", functools.partial(_describe_for_ddp, "DDP's set-up"), _UNREAD
         )
         hooks.watch(c10d, "_new_process_group_helper", _describe_new_group, _UNREAD)
+    with debug.ignoring(*hooks.MISFITS):  # every way of making a group ends in this
+        vars(c10d)["_register_process_group"] = _noting_new_group(c10d._register_process_group)
     for module in ("torch._dynamo.trace_rules", "torch._dynamo.skipfiles"):  # or torch.compile would trace the hooks
         late_hooks.when_defined(module, "", "add", lambda rules: rules.add("hvdsafe"))
 

@@ -11,9 +11,10 @@ from typing import Any, Callable
 
 from hvdsafe.adapters import hooks, late_hooks
 from hvdsafe.adapters.backend import Backend, Meet, install_hooks
-from hvdsafe.adapters.torch import torch_collectives, torch_groups
+from hvdsafe.adapters.torch import torch_collectives, torch_groups, torch_recorder
 from hvdsafe.adapters.torch.torch_groups import C10D
 from hvdsafe.adapters.torch.torch_world import TorchWorld
+from hvdsafe.gpu.probe import probe
 from hvdsafe.options import Options
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
@@ -50,7 +51,7 @@ class TorchBackend(Backend):
     def __init__(self, init: functools.partial[Any] | None = None) -> None:
         """`init` is the program's call of `init_process_group`, unless that has been made already."""
         self._init = init
-        self.compute_stream = torch_groups.wait_for_compute_stream
+        self.compute_stream = probe.wait_for_default_stream
 
     def problem(self, launched: int | None) -> str:
         """Returns why the ranks could not meet after this `init`; empty if they can.
@@ -75,6 +76,8 @@ class TorchBackend(Backend):
             _new_world(options).exchange(None)
 
     def start(self, options: Options, meet: Meet, on_shutdown: Callable[[Callable[[], None]], None]) -> World:
+        if options.enabled:
+            torch_recorder.turn_on()
         self.start_again()
         self._world = _new_world(options)
         try:
@@ -93,11 +96,14 @@ class TorchBackend(Backend):
     def adapt_to_frameworks(self, options: Options) -> None:
         if options.enabled:
             install_hooks(torch_collectives.HOOKS)
-            torch_collectives.follow(options.count_period)
+            torch_collectives.follow(options)
 
     def shut_down(self, destroy: Callable[[], None] = lambda: None) -> None:
         def end() -> None:
-            destroy()
+            try:
+                destroy()
+            finally:
+                torch_groups.reader.stop()
             self._world.close()
 
         if TorchBackend.running is not self or os.getpid() != self._pid:
@@ -107,6 +113,9 @@ class TorchBackend(Backend):
         atexit.unregister(self.shut_down)
         torch_collectives.stop_following()
         self._on_shutdown(end)
+
+    def keep_own_record(self) -> None:
+        torch_groups.reader.keep_flight_recorder()
 
     def is_peer_error(self, error: BaseException) -> bool:
         return bool(_PEER_ERROR.search(str(error)))

@@ -6,16 +6,17 @@ Nothing here keeps a group alive: PyTorch closes its connections only when the l
 from __future__ import annotations
 
 import collections
-import json
 import math
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
-from hvdsafe.gpu.probe import Progress, probe
-from hvdsafe.model.state import Count, Doing, Groups
+from hvdsafe.adapters.torch import torch_recorder, torch_starts
+from hvdsafe.model.state import Count, Doing, GpuQueue, Groups
+from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import Activity
 from hvdsafe.record.writer import recorder
@@ -23,7 +24,7 @@ from hvdsafe.util import debug, threads
 from hvdsafe.util.text import pack_ranks, shorten
 
 C10D = "torch.distributed.distributed_c10d"
-QUEUING_BACKENDS = ("nccl", "xccl")
+_HOST_BACKEND = "gloo"
 _UNSEEN = Activity(Doing.CALL, "a collective from native code")
 _MOST_GROUPS = 200
 
@@ -57,51 +58,91 @@ class GroupReader:
         self.lock = threading.RLock()  # held while it may have a reference to a group
         # By the group's name and kind of backend: what PyTorch has counted that not all members take part in.
         self.uncounted: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.queue = torch_recorder.QueueReader()
         self._awaited_group: Callable[[], str | None] = lambda: None
-        self._period = 1.0
+        self._created_at: dict[str, int] = {}
+        self._queuing_backend = ""
+        self._queuing_groups: dict[str, torch_recorder.Group] = {}
+        self._has_let_go = False
         self._stopping = threading.Event()
         self._reading: Future[None] | None = None
 
-    def start(self, period: float, awaited_group: Callable[[], str | None]) -> None:
-        self._period, self._awaited_group = period, awaited_group
+    def start(self, options: Options, awaited_group: Callable[[], str | None]) -> None:
+        self._options, self._awaited_group, self._has_let_go = options, awaited_group, False
+        for group in _groups():
+            self._prepare(group)
         if self._reading is None or self._reading.done():
             self._stopping = threading.Event()
             self._reading = threads.start("groups", self._keep_reading)
 
+    def note_new_group(self, name: str, group: Any) -> None:
+        self._created_at[name] = time.time_ns()
+        torch_starts.forget(name)
+        self._prepare(group)
+
+    @staticmethod
+    def _prepare(group: Any) -> None:
+        with debug.ignoring(AttributeError, RuntimeError):  # a version that cannot
+            torch_starts.note_starts(group, _backends_of(group))
+
+    def let_go_of_groups(self) -> None:
+        """Leaves the final counts in the record. The queue is still followed, since destroying a group waits for it."""
+        if self._reading is not None:
+            self._read_groups()
+        self._has_let_go = True
+        self.uncounted.clear()
+
     def stop(self) -> None:
-        """Leaves the final counts in the record."""
         reading, self._reading = self._reading, None
         if reading is not None:
             self._stopping.set()
             threads.finishes(reading, 5.0)
-        self.uncounted.clear()
+            recorder.note_facts(queue=GpuQueue())
+
+    def keep_flight_recorder(self) -> None:
+        torch_recorder.keep(self._queuing_backend or _HOST_BACKEND)
 
     def _keep_reading(self) -> None:
-        stopping, entered_at, is_last = self._stopping, 0, False
+        stopping, entered_at = self._stopping, 0
         recorder.note_facts(own_threads=(*recorder.facts.own_threads, threads.own_native_id()))
-        self._read()
-        while not is_last:
-            is_last = stopping.wait(self._period)
-            groups, entered_before, entered_at = self._read(), entered_at, recorder.total(layout.ENTERED_AT)
-            if entered_at == entered_before and groups.changed_at_last_read:
+        self._read_groups()
+        while not stopping.wait(min(self._options.count_period, recorder.facts.groups.wait_limit / 20)):
+            groups, entered_before, entered_at = self._read_groups(), entered_at, recorder.total(layout.ENTERED_AT)
+            if entered_at == entered_before and groups.changed_at_last_read and not self._has_let_go:
                 # No hook has run, so these come from compiled code.
                 slot = recorder.thread.slot
                 slot.finish(slot.enter(_UNSEEN))
                 entered_at = recorder.total(layout.ENTERED_AT)
+            if groups.is_queued:
+                self._read_queue(patience=min(self._options.shortest_limit, groups.wait_limit) / 4)
 
-    def _read(self) -> Groups:
-        counts, is_queued, limits, awaited = [], False, [], self._awaited_group()
-        with self.lock, debug.ignoring(AttributeError, KeyError, RuntimeError):
-            for name, label, kind, begun, limit in _list_backends():
-                counts.append(Count(label, begun - self.uncounted[name, kind], name == awaited))
-                is_queued |= kind in QUEUING_BACKENDS and begun > 0
-                limits += [limit] if limit < math.inf else []
-        groups = Groups(
-            tuple(counts[:_MOST_GROUPS]), is_queued, min(limits, default=math.inf), max(limits, default=0.0)
-        )
-        groups = groups._replace(changed_at_last_read=_begun(groups) != _begun(recorder.facts.groups))
-        if groups != recorder.facts.groups:
-            recorder.note_facts(groups=groups)
+    def _read_queue(self, patience: float) -> None:
+        queue = self.queue.read(self._queuing_backend, self._queuing_groups, patience)
+        if queue != recorder.facts.queue:
+            recorder.note_facts(queue=queue)
+
+    def _read_groups(self) -> Groups:
+        counts, limits, awaited, queuing = [], [], self._awaited_group(), {}
+        with self.lock:
+            if self._has_let_go:
+                return recorder.facts.groups
+            with debug.ignoring(AttributeError, KeyError, RuntimeError):
+                for found in _list_backends():
+                    if found.begun is not None:
+                        begun = found.begun - self.uncounted[found.name, found.kind]
+                        counts.append(Count(found.label, begun, found.name == awaited))
+                    limits += [found.timeout] if found.timeout < math.inf else []
+                    if found.is_queuing:
+                        created_at = self._created_at.get(found.name, 0)
+                        queuing[found.name] = torch_recorder.Group(found.label, found.ranks, created_at)
+                        self._queuing_backend = found.kind
+            self._queuing_groups = queuing
+            groups = Groups(
+                tuple(counts[:_MOST_GROUPS]), bool(queuing), min(limits, default=math.inf), max(limits, default=0.0)
+            )
+            groups = groups._replace(changed_at_last_read=_begun(groups) != _begun(recorder.facts.groups))
+            if groups != recorder.facts.groups:
+                recorder.note_facts(groups=groups)
         return groups
 
 
@@ -109,20 +150,37 @@ def _begun(groups: Groups) -> list[int]:
     return [count.begun for count in groups.counts]
 
 
-def _list_backends() -> Iterator[tuple[str, str, str, int, float]]:
-    """Yields for each backend its group's name, a label for reports, its kind, its sequence number and its
-    timeout.
-    """
-    for group in list(sys.modules[C10D]._world.pg_group_ranks):
-        if not hasattr(group, "_device_types"):  # it stands for the groups that this rank is not in
-            continue
+class _Backend(NamedTuple):
+    name: str  # of its group
+    label: str  # for reports
+    ranks: Sequence[int]  # in the group's own order
+    kind: str
+    begun: int | None  # None if it keeps no count
+    timeout: float
+
+    @property
+    def is_queuing(self) -> bool:
+        """The program may go on before a collective has finished. That is assumed of any backend but Gloo."""
+        return self.kind != _HOST_BACKEND
+
+
+def _groups() -> list[Any]:
+    # The entry without devices stands for the groups that this rank is not in.
+    return [group for group in list(sys.modules[C10D]._world.pg_group_ranks) if hasattr(group, "_device_types")]
+
+
+def _list_backends() -> Iterator[_Backend]:
+    for group in _groups():
         name, ranks = name_and_ranks(group)
         title = (
             "the default group" if is_default(group) else f"group {name[:8]} of ranks {shorten(pack_ranks(ranks), 40)}"
         )
+        in_order = list(sys.modules[C10D]._world.pg_group_ranks[group])
         for kind, backend in _backends_of(group).items():
-            with debug.ignoring(RuntimeError):  # it keeps no count
-                yield name, f"{title} ({kind})", kind, backend._get_sequence_number_for_group(), _timeout_of(backend)
+            begun = None
+            with debug.ignoring(RuntimeError):
+                begun = backend._get_sequence_number_for_group()
+            yield _Backend(name, f"{title} ({kind})", in_order, kind, begun, _timeout_of(backend))
 
 
 def _timeout_of(backend: Any) -> float:
@@ -131,34 +189,3 @@ def _timeout_of(backend: Any) -> float:
 
 
 reader = GroupReader()
-
-
-def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
-    """Is a `StreamWait`. The default stream also waits for NCCL, so it tells something only if NCCL is not running."""
-    if recorder.facts.groups.is_queued:
-        native = sys.modules["torch._C._distributed_c10d"]
-        if not hasattr(native, "_dump_nccl_trace_json"):
-            return
-        is_running = is_nccl_running(json.loads(native._dump_nccl_trace_json(False, True)).get("pg_status", {}))
-        if is_running:
-            progress.finish()  # NCCL starts only after the work that was queued before it
-        if is_running is not False:
-            return
-    probe.wait_for_default_stream(ordinal, progress)
-
-
-def is_nccl_running(statuses: Mapping[str, Mapping[str, str]]) -> bool | None:
-    """Reads whether it is from PyTorch's flight recorder.
-
-    None if it cannot tell: it notes starts only with TORCH_NCCL_ENABLE_TIMING.
-    """
-    is_known = bool(statuses)
-    for status in statuses.values():
-        queued, started, completed = (
-            int(status[f"last_{at}_collective"]) for at in ("enqueued", "started", "completed")
-        )
-        if queued != completed:
-            if started > completed:
-                return True
-            is_known = is_known and started >= 0
-    return False if is_known else None

@@ -8,9 +8,11 @@ import signal
 import time
 from typing import Callable, NamedTuple
 
+from hvdsafe.jobdir.store import JobFolder
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.messages import AskStep, Collect, Depth, Ping, Step
+from hvdsafe.model.messages import AskStep, Collect, Depth, KeepBackendRecord, Ping, Step
+from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import Phase
 from hvdsafe.monitor.collect import blockers, children
 from hvdsafe.monitor.collect.gpu_dump import DumpTaker
@@ -30,6 +32,7 @@ class Sources(NamedTuple):
     dumps: DumpTaker
     control: Control
     options: Options
+    folder: JobFolder
 
 
 class Collector(NamedTuple):
@@ -68,6 +71,23 @@ def _children(sources: Sources, request: Collect) -> Evidence:
 def _step_count(sources: Sources, request: Collect) -> Evidence:
     answer = sources.control.ask_within(request.patience, AskStep(), Step)
     return Evidence(position=answer.position) if answer else NO_EVIDENCE
+
+
+def _backend_record(sources: Sources, request: Collect) -> Evidence:
+    watcher = sources.watcher
+    if not watcher.state.dead:
+        sources.control.ask_within(request.patience, KeepBackendRecord(), Ping)
+    content = watcher.backend_record()
+    if not content:
+        return NO_EVIDENCE
+    folder = sources.folder.path / Term.BACKEND_RECORD_FOLDER.text
+    try:
+        sources.folder.create()
+        folder.mkdir(exist_ok=True)
+        (folder / f"rank_{watcher.state.rank}").write_bytes(content)
+    except OSError as error:
+        return Evidence(missing=(f"the backend's record: {error}",))
+    return Evidence(backend_records=str(folder))
 
 
 def _gpu_contexts(sources: Sources, request: Collect) -> Evidence:
@@ -135,6 +155,7 @@ COLLECTORS = (
     Collector("GPU figures", Depth.SUSPECTS, _gpu_figures, 0.2),
     Collector("recent activities", Depth.SUSPECTS, _events, 0.4),
     Collector("its step count", Depth.STEP_COUNT, _step_count, 0.3),
+    Collector("the backend's record", Depth.BACKEND_RECORD, _backend_record, 0.5),
     Collector("the main thread's stack", Depth.MAIN_THREAD, _main_thread, 0.7),
     Collector("the kernel's name", Depth.RUNNING_KERNELS, _kernels, 0.5),
     Collector("the kernel's name", Depth.FAULTED_KERNELS, _kernels, 0.5),

@@ -20,7 +20,7 @@ def examine(sources: Sources, is_blocked: Callable[[Examination], bool]) -> Exam
     """Stops as soon as the answer is known: a computation is paused only once, and a hung GPU needs no stacks."""
     watcher, found = sources.watcher, Examination()
     # A healthy GPU may have seconds of work queued, and a healthy thread may be caught in a short wait.
-    seconds = min(sources.options.timeout.seconds / 20, _LONGEST)
+    seconds = min(sources.options.timeout.seconds / 20, watcher.state.groups.wait_limit / 20, _LONGEST)
     if watcher.state.phase is not Phase.FINALIZING and sources.control.ask_within(1.0, Ping(), Ping):
         found = Examination(contexts=watcher.probe_gpus(max(seconds, PROBE_SECONDS)))
     if has_gpu_trouble(found) or not sources.options.native_stacks:

@@ -139,6 +139,11 @@ class AbortProcedure:
         if self._ends:  # both run code in the rank, which a job that goes on must be spared
             self._evidence = yield from self._inquiry.collect_step_counts(self._evidence, named)
             self._evidence = yield from self._inquiry.collect_main_threads(self._evidence, named)
+        is_about_collectives = TRAITS[verdict.cause].probes_gpus or any(s.queue.calls for s in self._job.states)
+        if self._ends and is_about_collectives and any(state.groups.longest_wait_limit for state in self._job.states):
+            self._evidence = yield from self._inquiry.keep_backend_records(
+                self._evidence, TRAITS[self._confirmed.cause]
+            )
         report = self._build(verdict)
         self._is_ours = not self._ends or (yield from self._claim())
         if not self._is_ours:

@@ -16,6 +16,7 @@ _SUSPECTS_IN_DEPTH = 8
 _GROUPS_IN_DEPTH = 8
 _TRAVEL = 0.3  # for a question and its answers, beyond the work
 _STEP_COUNT_LIMIT = 0.8
+_RECORD_LIMIT = 2.0
 
 
 class Inquiry(Rounds):
@@ -52,6 +53,11 @@ class Inquiry(Rounds):
         able = [state.rank for state in states if state.rank in reachable and not (state.stopped or state.finished)]
         ranks = [rank for rank in able if rank == named[0]] + [rank for rank in able if rank not in named][:1]
         return (yield from self._add(evidence, Collect(Depth.STEP_COUNT, _STEP_COUNT_LIMIT, pack_ranks(ranks)), ranks))
+
+    def keep_backend_records(self, evidence: Mapping[int, Evidence], traits: Traits) -> Steps[dict[int, Evidence]]:
+        ranks = self.reachable()
+        request = Collect(Depth.BACKEND_RECORD, HURRIED if traits.is_hurried else _RECORD_LIMIT)
+        return (yield from self._add(evidence, request, ranks))
 
     def collect_main_threads(
         self, evidence: Mapping[int, Evidence], named: Sequence[int]

@@ -23,11 +23,12 @@ from hvdsafe.model import messages
 from hvdsafe.model.evidence import Context, GpuSample
 from hvdsafe.model.messages import AskDevices, AskGpu, Devices, GpuSampled
 from hvdsafe.model.signatures import Signature
-from hvdsafe.model.state import Device, Pace
+from hvdsafe.model.state import NEVER, Device, Pace
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch import procfs
 from hvdsafe.util import debug, threads
 
+SAMPLE_SECONDS = 1.0  # NVML's figures are about a span of up to this length
 _WINDOW = 12  # samples; together they span warn_after
 _LONGEST_PAUSE = 5.0
 _CONNECTIONS = 3  # the NVML process may be just starting or ending
@@ -58,6 +59,7 @@ class GpuUse:
         clock: Callable[[], float],
     ) -> None:
         self.device = Device()
+        self.worked_at = NEVER  # when its GPU was last seen to finish kernels
         self._pid, self._control, self._assignment = pid, control, assignment
         self._training, self._clock = training, clock
         self._launch = assignment().folder_name  # the monitors have not met yet, so it is named after the launch
@@ -83,10 +85,10 @@ class GpuUse:
     def _await_devices(self) -> None:
         pauses = 1
         while True:
-            self._pause(pauses)
+            was_woken = self._pause(pauses)
             with debug.ignoring(OSError):
                 if Signature.GPU_LIBRARY.is_in(procfs.loaded_libraries(self._pid)):
-                    pauses *= 2  # the question runs code in the rank, so it becomes ever rarer
+                    pauses *= 1 if was_woken else 2  # the question runs code in the rank, so it becomes ever rarer
                     self._list_devices(patience=60)
             pauses = max(pauses, min(pauses + 1, _WINDOW))
             if self._devices:
@@ -106,10 +108,12 @@ class GpuUse:
         self._devices = tuple(context.pci for context in contexts if context.pci) or self._devices
         self._troubled = troubled.pci if troubled else ""
 
-    def _pause(self, times: int = 1) -> None:
+    def _pause(self, times: int = 1) -> bool:
+        """Returns whether `wake` has cut it short."""
         pause = max(0.1, min(self._assignment().options.warn_after / _WINDOW, _LONGEST_PAUSE))
-        self._wanted.wait(min(times * pause, threading.TIMEOUT_MAX))
+        was_woken = self._wanted.wait(min(times * pause, threading.TIMEOUT_MAX))
         self._wanted.clear()
+        return was_woken
 
     def _follow(self, connection: socket.socket) -> None:
         self._is_connected = True
@@ -123,6 +127,7 @@ class GpuUse:
             answer = messages.unpack(json.loads(answers.readline()))
             assert isinstance(answer, GpuSampled)
             self._latest = sample = answer.sample
+            self.worked_at = self._clock() if sample.finishes_kernels else self.worked_at
             self._sampled.set()
             if answer.idle_gpus is not None:
                 self.device = self.device._replace(gpu_idle_siblings=answer.idle_gpus)

@@ -17,7 +17,7 @@ _LONGEST_LINE = 8192
 _ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\w*(: |$)")
 _QUICK_LOOK = re.compile(
     rb"CU|uda|rror|fail|illegal|F[ \d]|what\(\)|ranks:|free|corrupt|smash|Traceback"
-    rb"|assert|timed out|address|program counter|MPS"
+    rb"|assert|timed out|address|program counter|MPS|NET/"
 )
 _FAULTHANDLER_LINE = re.compile(rb'  File "|(Current t|T)hread 0x|Extension modules:|  <no Python')
 _RETRY_LINE = re.compile(rb"hvdsafe retry \w{16} ")

@@ -12,7 +12,7 @@ from hvdsafe.diagnosis.liveness import LivenessTracker
 from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.model.evidence import Event
 from hvdsafe.model.signatures import Term
-from hvdsafe.model.state import ENTERING_CALLS, Doing, Groups, Limit, Liveness, Pace, Phase, Waiting, Work
+from hvdsafe.model.state import ENTERING_CALLS, Doing, GpuQueue, Groups, Limit, Liveness, Pace, Phase, Waiting, Work
 from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import IDLE, Activity, Section
@@ -43,6 +43,7 @@ class RecordTracker:
         self.liveness_tracker = LivenessTracker(now)
         self.limit = Limit()
         self.groups = Groups()
+        self.queue = GpuQueue()
         self.activity = IDLE  # of the training thread
         self.training_threads: tuple[int, ...] = ()  # the one that called init, and those that take part in collectives
         self.stepped_at = 0.0  # when one of them last finished anything, on the kernel's monotonic clock
@@ -189,6 +190,9 @@ class RecordTracker:
             self._counts_changed_at = now
         stand_still = now - max(self._counts_changed_at, self.pace.synced_at) >= 2 * options.count_period
         self.groups = groups if stand_still or reading.facts.has_left else groups._replace(counts=())
+        queue = reading.facts.queue
+        if before is reading or queue != before.facts.queue:
+            self.queue = queue._replace(gives_up_at=now + queue.gives_up_at - reading.read_at / 1e9)
 
     def _note_sections(self, now: float, reading: Reading, awaited: Sequence[Section]) -> None:
         known = self._section_since

@@ -12,12 +12,14 @@ import socket
 from concurrent.futures import Future
 from typing import Callable
 
+from hvdsafe.diagnosis.waiting import Finding
 from hvdsafe.launchers import launcher
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Context, ContextState
 from hvdsafe.model.facts import Facts
 from hvdsafe.model.messages import AskProbe, Descriptors, Probed
 from hvdsafe.model.state import (
+    FINISHING_KERNELS,
     NEVER,
     Doing,
     Failure,
@@ -27,10 +29,11 @@ from hvdsafe.model.state import (
     Process,
     RankState,
     Trouble,
+    Waiting,
 )
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.watch import procfs
-from hvdsafe.monitor.watch.gpu_use import GpuUse, Training
+from hvdsafe.monitor.watch.gpu_use import SAMPLE_SECONDS, GpuUse, Training
 from hvdsafe.monitor.watch.log_scanner import LogScanner
 from hvdsafe.monitor.watch.process import RankProcess, count_oom_kills
 from hvdsafe.monitor.watch.record_tracker import RecordTracker
@@ -108,6 +111,7 @@ class Watcher:
         stall = self.stall_watch.current
         self.stall_watch.pass_findings_to(tracker.liveness_tracker, counts_work=not tracker.pace.retrying)
         tracker.update(now, reading, assignment.options, assignment.size, stall.awaited)
+        self._note_gpu_work(now)
         if stall.awaits_remote and not assignment.settings.is_timeout_given:
             tracker.allow_for_server()
         slow_after, services = assignment.options.slow_after, self.facts.service_threads
@@ -126,10 +130,21 @@ class Watcher:
             device=self.gpu.device,
             liveness=tracker.liveness(now, assignment.options, stall.spins),
             groups=tracker.groups,
+            queue=tracker.queue,
         )
         self.stall_watch.note_stall(self._stall(now))
         self._check_gpu_fault(now)
         return self.state
+
+    def _note_gpu_work(self, now: float) -> None:
+        stalled_since, worked_at = self.state.stalled_since, self.gpu.worked_at
+        if now - stalled_since >= self._assignment().options.shortest_limit / 4:
+            self.gpu.wake()
+        if worked_at - SAMPLE_SECONDS > stalled_since and not self.tracker.pace.retrying:
+            self.tracker.liveness_tracker.note_work(worked_at, Finding(Waiting.OPAQUE, FINISHING_KERNELS))
+
+    def backend_record(self) -> bytes:
+        return self._reader.backend_record()
 
     def _waits_for_launcher(self) -> bool:
         # Grid Engine suspends a job by stopping mpirun alone, and the ranks then block on their output.
@@ -168,7 +183,8 @@ class Watcher:
         elif not self.state.failed and self.log_scanner.last_error:
             trouble = trouble._replace(thread_error=f"its log showed {self.log_scanner.last_error}")
         is_recent = self.tracker.pace.reductions <= facts.reductions_before_error
-        trouble = trouble._replace(last_error=facts.last_error if is_recent else "")
+        last_error, failed_call = (facts.last_error, facts.failed_call) if is_recent else ("", "")
+        trouble = trouble._replace(last_error=last_error, failed_call=failed_call)
         return trouble._replace(thread_error=facts.thread_error) if facts.thread_error else trouble
 
     def _inspector(self, now: float) -> Inspector:
