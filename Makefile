@@ -3,7 +3,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-all test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch
+.PHONY: setup demo check test test-all test-slow test-mpich test-torch test-torch-slow test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch soak-nccl
 
 # Most jobs only wait for a limit to pass, so more of them run side by side than there are cores.
 WORKERS ?= 3
@@ -34,10 +34,10 @@ check: lint
 	.venv-check/bin/pytest -n 2 tests/unit
 
 test: setup
-	.venv/bin/pytest -n $(WORKERS) -m "not slow" tests/jobs tests/stacks/test_returnn.py tests/unit tests/dumps tests/gpu
+	.venv/bin/pytest -n $(WORKERS) -m "not slow" tests/jobs tests/stacks/test_returnn.py tests/unit tests/dumps
 
 test-all: export RESCUE_TRIALS := 8
-test-all: lint test test-slow test-mpich test-torch test-torch-slow test-dumps test-stacks
+test-all: lint test test-slow test-mpich test-torch test-torch-slow test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks
 
 test-slow: setup
 	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py
@@ -64,6 +64,28 @@ test-torch: .venv-torch/.ready
 test-torch-slow: .venv-torch/.ready .venv-mpich/.ready
 	.venv-torch/bin/python -m pytest tests/torchrun -m "not portable"
 	.venv-mpich/bin/python -m pytest tests/torchrun
+
+CUDA_STACKS := cuda cuda-2.14 cuda-2.7
+
+$(CUDA_STACKS:%=.venv-%/.ready): .venv-%/.ready: tools/setup-cuda tools/stacks/%.txt setup.cfg
+	tools/setup-cuda $*
+	@touch $@
+
+# One job at a time: ranks that wait for a GPU spin.
+test-nccl: .venv-cuda/.ready
+	.venv-cuda/bin/python -m pytest tests/gpu tests/nccl/test_pytorch.py -m "not slow"
+
+test-nccl-slow: $(CUDA_STACKS:%=.venv-%/.ready)
+	.venv-cuda/bin/python -m pytest tests/nccl/test_pytorch.py -m slow
+	.venv-cuda-2.14/bin/python -m pytest tests/nccl/test_pytorch.py
+	.venv-cuda-2.7/bin/python -m pytest tests/nccl/test_pytorch.py
+
+.venv-horovod-nccl/.ready: tools/setup-horovod-nccl tools/stacks/horovod-nccl.txt setup.cfg
+	tools/setup-horovod-nccl
+	@touch $@
+
+test-horovod-nccl: .venv-horovod-nccl/.ready
+	.venv-horovod-nccl/bin/python -m pytest tests/nccl/test_horovod.py
 
 .venv-cuda-gdb/.ready:
 	@command -v micromamba >/dev/null || { echo "make test-dumps needs micromamba on PATH." >&2; exit 1; }
@@ -110,7 +132,7 @@ test-schedulers: setup .venv-schedulers/.ready
 		--target .venv-peer/lib/python3.12/site-packages nvidia-resiliency-ext==0.7.1
 	@touch $@
 
-bench: setup .venv-peer/.ready .venv-mpich/.ready .venv-torch/.ready
+bench: setup .venv-peer/.ready .venv-mpich/.ready .venv-torch/.ready .venv-cuda/.ready
 	.venv/bin/python -m benchmarks.run
 
 bench-unattended: setup .venv-latest/.ready
@@ -122,3 +144,6 @@ soak: setup
 
 soak-torch: .venv-torch/.ready
 	.venv-torch/bin/python -m benchmarks.soak 100
+
+soak-nccl: .venv-cuda/.ready
+	.venv-cuda/bin/python -m benchmarks.soak_nccl

@@ -192,8 +192,10 @@ def _blame_no_gpu(verdict: Verdict, found: _Findings) -> Verdict:
         return _blame(verdict, Cause.STUCK, found.waiting, "its GPU has unfinished work outside the compute stream")
     whose = f"the GPU of {name_ranks(sorted(found.waiting))}" if found.idle else "each"
     reason = f"every GPU has finished its own work, and {whose} waits in {_COLLECTIVES}, which points to the network"
-    summary = "" if found.idle else SAME_TRANSFER
-    return _suspect(verdict, found.waiting, reason)._replace(cause=Cause.NETWORK, summary=summary)
+    suspected = _suspect(verdict, found.waiting, reason)
+    if len(found.waiting) == 1:  # that may as well be a kernel on a stream that the probe does not know
+        return suspected._replace(advice=_NAME_THE_KERNELS)
+    return suspected._replace(cause=Cause.NETWORK, summary="" if found.idle else SAME_TRANSFER)
 
 
 def _blame(verdict: Verdict, cause: Cause, ranks: set[int], reason: str) -> Verdict:

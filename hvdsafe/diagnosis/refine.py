@@ -19,6 +19,10 @@ _CHECK_THE_DRIVER = "read its native stack below, and look for Xid errors on {ho
 
 def refine(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
     verdict = _by_refinement(verdict, job, evidence)
+    lost = tuple(sorted(rank for rank, found in evidence.items() if found.gpu and found.gpu.lost))
+    if lost and verdict.cause is not Cause.GPU_ERROR and TRAITS[verdict.cause].refinement is not Refinement.NONE:
+        why = f"{verdict.why}; {Term.GPU_DRIVER.text} has lost the GPU of {name_ranks(lost)}"
+        return Verdict(Cause.GPU_ERROR, lost, why, (), verdict.final, verdict.status)
     if verdict.cause is Cause.UNKNOWN and verdict.summary == SAME_TRANSFER:
         verdict = verdict._replace(cause=Cause.NETWORK)
     return transfer_errors.judge(verdict, job, evidence)

@@ -16,7 +16,7 @@ def _fault_patterns() -> Iterator[str]:
     for code, (driver_name, runtime_name, text) in STICKY.items():
         names = rf"CUDA_ERROR_{driver_name}\b|cudaError{runtime_name}\b"
         if code == _UNKNOWN:  # also the answer of a host without a usable GPU, but then nothing gets as far as a wait
-            yield rf"cu(da)?\w+(Synchronize|Query)\b.{{0,40}}({names}|{text})"
+            yield rf"(cu(da)?\w+(Synchronize|Query)\b|failed to enqueue|Error polling).{{0,60}}({names}|{text})"
             yield f"CUDA error: {text}|Cuda failure (999 )?'{text}'"  # PyTorch words a failed start in another way
         elif code == _MISALIGNED:  # sanitizers say this of the host's memory too
             yield rf"{names}|(CUDA|[Cc]uda|INTERNAL|Internal).{{0,200}}{text}"

@@ -1,4 +1,4 @@
-"""What tests/gpu runs in child processes: `python -m tests.gpu.cases CASE KERNELS WAY [NUMBER]`."""
+"""What test_probe.py runs in child processes: `python -m tests.gpu.cases CASE WAY`."""
 
 import ctypes
 import sys
@@ -6,20 +6,30 @@ import threading
 import time
 import uuid
 
+import pynvml
+import pytest
+import torch
+
 import hvdsafe
 from hvdsafe.gpu.driver import Driver
+from hvdsafe.gpu.nvml import Gpu
 from hvdsafe.gpu.probe import probe
 from hvdsafe.model.evidence import ContextState
 
-case, library, way, *numbers = sys.argv[1:]
+case, way = sys.argv[1:]
 if way == "synchronize":  # as on a driver older than CUDA 12.5
     Driver.has_context_events = False
 
 
 def start():
-    kernels = ctypes.CDLL(library)
-    assert kernels.start() == 0
-    return kernels
+    """Returns a function that queues a kernel which spins for some seconds."""
+    torch.cuda._sleep(1)  # loads the kernel, which would otherwise synchronise later
+    torch.cuda.synchronize()
+    began, cycles = time.monotonic(), 10**8
+    torch.cuda._sleep(cycles)
+    torch.cuda.synchronize()
+    rate = cycles / (time.monotonic() - began)
+    return lambda seconds: torch.cuda._sleep(int(seconds * rate))
 
 
 def finding(seconds):
@@ -33,91 +43,88 @@ def creates_no_context():
     assert cuda.cuInit(0) == 0 and probe.run(1) == [] and Driver.loaded().active_devices() == {}
 
 
-def idle_gpu_and_the_probe_s_cost():
-    start()
+def idle_and_busy_streams():
+    spin, side = start(), torch.cuda.Stream()
     assert finding(5) == ("idle", "idle")
     began = time.perf_counter()
     for _ in range(200):
         hvdsafe.cuda_synchronize(5)
     print(f"idle probe by {way}: {(time.perf_counter() - began) / 200 * 1e6:.0f} us")
 
+    for stream, expected in ((torch.cuda.default_stream(), "pending"), (side, "idle")):
+        with torch.cuda.stream(stream):
+            spin(3)
+        state, compute = finding(1)
+        print(f"by {way}, with a kernel on {stream}: {state}, compute stream {compute}")
+        # A synchronize may hold a lock that delays the other probe, so only events must tell the streams apart.
+        assert state == "pending" and (compute == expected or way == "synchronize")
+        assert finding(10) == ("idle", "idle")
 
-def kernel_of_three_seconds(non_blocking):
-    assert start().launch(3000, non_blocking) == 0
-    state, compute = finding(1)
-    print(f"by {way}, non-blocking={non_blocking}: {state}, compute stream {compute}")
-    # A synchronize may hold a lock that delays the other probe, so only events must tell the streams apart.
-    assert state == "pending" and (compute == ("idle" if non_blocking else "pending") or way == "synchronize")
-    assert finding(10) == ("idle", "idle")
+    spin(4)
+    filling = threading.Thread(target=lambda: [torch.ones(1, device="cuda") for _ in range(5000)])
+    filling.start()
+    filling.join(1)
+    state, _ = finding(1)
+    print(f"full launch queue, by {way}: {state}; the launches {'wait' if filling.is_alive() else 'do not wait'}")
+    assert state in ("pending", "blocked")
+    filling.join()
 
 
 def illegal_address_is_sticky():
-    start().launch_illegal_address()
+    start()
+    storage = torch._C._construct_storage_from_data_pointer(16, torch.device("cuda", 0), 4)
+    threading.Thread(target=torch.empty(0, device="cuda").set_(storage).fill_, args=(1,)).start()
+    time.sleep(1)
     for _ in range(2):
         (found,) = probe.run(10)
         assert (found.state, found.error) == (ContextState.FAULT, "CUDA_ERROR_ILLEGAL_ADDRESS"), found
 
 
-def pytorch_s_work_is_seen():
-    import torch
+def nvml_tells_work_from_a_kernel_that_spins():
+    def sample_after(seconds, act):
+        ends_at = time.monotonic() + seconds
+        while time.monotonic() < ends_at:
+            act()
+        sample = gpu.sample()
+        print(sample)
+        return sample
 
-    torch.ones(1, device="cuda")
-    torch.cuda._sleep(4_000_000_000)
-    assert finding(0.7) == ("pending", "pending") and finding(20) == ("idle", "idle")
+    spin, matrix, raw = start(), torch.ones(4096, 4096, device="cuda"), ctypes.create_string_buffer(16)
+    pynvml.nvmlInit()
+    gpu = Gpu(*probe.pci_bus_ids(5))
+    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid(raw, 0) == 0
+    assert gpu.sample().uuid.endswith(str(uuid.UUID(bytes=raw.raw)))
+    assert sample_after(2.5, lambda: (matrix @ matrix, torch.cuda.synchronize())).finishes_kernels
+    assert not sample_after(2.5, lambda: time.sleep(0.1)).finishes_kernels
+    spin(5)
+    assert not sample_after(2.5, lambda: time.sleep(0.1)).finishes_kernels
 
 
-def nvml_finds_the_same_gpu():
-    import pynvml
-
-    from hvdsafe.gpu.nvml import Gpu
+def graph_captures():
+    def query_beside_captures():
+        with probe.beside_captures():
+            answers.append(event.query())
 
     start()
-    pynvml.nvmlInit()
-    raw = ctypes.create_string_buffer(16)
-    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid(raw, 0) == 0
-    sample = Gpu(*probe.pci_bus_ids(5)).sample()
-    print(sample)
-    assert sample.uuid.endswith(str(uuid.UUID(bytes=raw.raw)))
-
-
-def full_launch_queue_cannot_hang_the_probe():
-    kernels = start()
-    kernels.launch(3000, 1)
-    filling = threading.Thread(target=lambda: [kernels.launch(0, 1) for _ in range(5000)])
-    filling.start()
-    filling.join(0.5)
-    state, _ = finding(1)
-    print(f"full launch queue, by {way}: {state}")
-    assert state in ("pending", "blocked")
-
-
-def continuous_launches():
-    def train():
-        while time.monotonic() < end:
-            kernels.launch(5, 1)
-            time.sleep(0.004)
-
-    kernels, end = start(), time.monotonic() + 3
-    threading.Thread(target=train).start()
-    began = time.monotonic()
-    assert finding(20)[0] == "idle"
-    print(f"under continuous launches, by {way}: {time.monotonic() - began:.3f} s")
-
-
-def graph_capture(mode):
-    kernels = start()
-    assert kernels.begin_capture(mode) == 0 and kernels.launch(0, 1) == 0
-    assert probe.pci_bus_ids(5) and kernels.end_capture() == 0  # all that is done to a healthy job
-    kernels.begin_capture(mode)
-    (found,) = probe.run(2)
+    counter, event, answers = torch.ones(1, device="cuda").add_(1), torch.cuda.Event(), []
+    event.record()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):  # all that is done to a healthy job
+        counter.add_(1)
+        reader = threading.Thread(target=query_beside_captures)
+        reader.start()
+        reader.join()
+        assert probe.pci_bus_ids(5) and answers == [True]
+    # That is why the probe waits until a limit has passed.
+    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        (found,) = probe.run(2)
+        print(f"probe by {way} in a capture: {found.error or 'no error'}")
     assert found.state is not ContextState.FAULT
-    print("probe by", way, "in a capture:", found.error or "ok", "; it ends with", kernels.end_capture())
 
 
 def waits_to_be_killed():
-    start().launch(8000, 0)
+    start()(8)
     print("launched", flush=True)
     time.sleep(8)
 
 
-globals()[case](*map(int, numbers))
+globals()[case]()

@@ -30,8 +30,9 @@ def test_a_sticky_error_is_recognised_in_every_form(code):
     assert [line for line in lines_for(code) if not hear(line).gpu_fault] == []
 
 
-def test_an_unknown_error_counts_only_after_a_wait():
-    assert [hear(line).gpu_fault for line in lines_for(999)] == [False, True, True, False, False]
+def test_an_unknown_error_counts_only_once_cuda_has_started():
+    assert [hear(line).gpu_fault for line in lines_for(999)] == [True, True, True, False, False]
+    assert not hear("RuntimeError: CUDA unknown error - this may be due to an incorrect environment").gpu_fault
 
 
 def test_no_other_error_is_taken_for_one():

@@ -1,4 +1,4 @@
-"""GPU failures, played by simulated drivers under a real launcher. RETURNN's hung kernel is in tests/stacks."""
+"""GPU failures, played by the simulator under a real launcher. RETURNN's hung kernel is in tests/stacks."""
 
 import pytest
 
@@ -17,7 +17,7 @@ def test_a_hung_kernel_on_an_old_driver_with_nvml_blocked(jobs, old_driver):
 
 
 def test_a_driver_that_never_answers_and_a_lost_gpu(jobs, new_driver):
-    report = assert_ended(jobs.run("gpu.hangs_in_a_kernel", 1, "wedged", env=on(new_driver, lost=1)), "gpu_hang", [1])
+    report = assert_ended(jobs.run("gpu.hangs_in_a_kernel", 1, "wedged", env=on(new_driver, lost=1)), "gpu_error", [1])
     assert "driver does not answer" in report["why"] and "GPU is lost" in report["next"]
 
 
@@ -38,7 +38,7 @@ def test_a_rank_that_waits_in_a_process_set_is_not_blamed(jobs, new_driver):
 
 
 def test_a_stalled_transfer_blames_no_gpu(jobs, new_driver):
-    report = assert_ended(play(jobs, ["idle", "idle", "waits", "waits"], on(new_driver, mig=1)), "unknown", [])
+    report = assert_ended(play(jobs, ["idle", "idle", "waits", "waits"], on(new_driver, mig=1)), "network", [])
     assert report["suspects"] == [2, 3] and "points to the network" in report["why"]
 
 

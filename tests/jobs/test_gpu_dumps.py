@@ -58,7 +58,11 @@ def test_a_bad_dump_costs_only_the_kernel_s_name(run, trouble, note):
 
 @slow
 def test_the_user_s_variables_stand_and_a_driver_that_needs_a_long_trigger_gets_it(run, jobs):
-    env = {"CUDA_COREDUMP_FILE": "core.%h.%p.%t", "CUDA_COREDUMP_PIPE": "pipe.%p", "SIMULATED_DUMP_IS": "hard to trigger"}
+    env = {
+        "CUDA_COREDUMP_FILE": "core.%h.%p.%t",
+        "CUDA_COREDUMP_PIPE": "pipe.%p",
+        "SIMULATED_DUMP_IS": "hard to trigger",
+    }
     env["CUDA_COREDUMP_GENERATION_FLAGS"] = "skip_abort"
     outcome = run("hangs_in_a_kernel", 1, dumps=[b"", dump([Grid(CONV)])], env=env)
     report = assert_ended(outcome, "gpu_hang", [1])

@@ -53,6 +53,7 @@ def environment(folder, for_tensorflow=False):
     nccl = _library("libnccl.simulated.so", ["nccl.cc"], [*headers, "nv/target", "nccl.h"], [driver, str(runtime)])
     for name in _TENSORFLOW_OPENS if for_tensorflow else ():
         (folder / name).symlink_to(runtime)
+    (folder / "libcuda.so").symlink_to(driver)  # Horovod opens it by this name
     return {
         "LD_LIBRARY_PATH": str(drivers(folder)),
         "LD_PRELOAD": f"{runtime} {nccl}",

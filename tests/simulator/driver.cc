@@ -236,7 +236,7 @@ CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsi
 
 CUresult simulator::launch_task(CUstream stream, Task task) {
     CHECK(enter("cuLaunchKernel"));
-    if (!current->compute_stream) current->compute_stream = resolve(stream);
+    if (!current->compute_stream && task.load != Load::kSpins) current->compute_stream = resolve(stream);
     return launch(resolve(stream), task);
 }
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived, stacks_of, without_ptrace
-from tests.stacks.versions import RETURNN
 from tests.simulator import build
+from tests.stacks.versions import RETURNN
 
 pytestmark = pytest.mark.skipif(not RETURNN, reason="this stack has no RETURNN")
 CONFIG = (ROOT / "examples/returnn.config").read_text()

@@ -33,6 +33,21 @@ def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(run):
 
 
 @pytest.mark.portable
+@pytest.mark.parametrize(
+    ("difference", "odd"),
+    [
+        ("size", "all_reduce of 500 float32"),
+        ("dtype", "all_reduce of 200 float64"),
+        ("kind", "broadcast of 200 float32"),
+    ],
+)
+def test_a_call_that_differs_is_shown_with_its_line_also_where_gloo_aborts(run, difference, odd):
+    why = assert_ended(run("calls_differently", difference, ranks=3), "mismatch", [1], status=1)["why"]
+    assert re.search(rf"ranks 0,2 \w+ \w+ all_reduce of 200 float32, but rank 1 \w+ \w+ {odd}", why), why
+    assert re.search(r"rank 1 is at distributed.py:\d+", why), why
+
+
+@pytest.mark.portable
 def test_work_while_others_wait_and_collectives_that_no_hook_sees(run, jobs):
     outcome = run("works_in_many_ways", exit_timeout=1.5)
     assert_survived(outcome, jobs, spared_by="computing in Python")

@@ -63,7 +63,7 @@ def outcome(verdict):
 
 ROWS = {
     "one waits for it in a process set": ([WAITS, HUNG, IDLE, IDLE], ("gpu_hang", [1], [])),
-    "two have left a stalled transfer": ([IDLE, IDLE, WAITS, WAITS], ("unknown", [], [2, 3])),
+    "two have left a stalled transfer": ([IDLE, IDLE, WAITS, WAITS], ("network", [], [2, 3])),
     "a driver call blocks on a victim": ([WAITS, HUNG, BLOCKED, WAITS], ("gpu_hang", [1], [])),
     "a victim's event destroy blocks": ([WAITS, HUNG, probed("blocked idle"), WAITS], ("gpu_hang", [1], [])),
     "the culprit's probe ends in an error": ([WAITS, ERROR, WAITS, WAITS], ("unknown", [], [1])),
@@ -84,7 +84,7 @@ ROWS = {
     "every stack that was taken is in an op": ([IN_CONV] * 9 + [PENDING] * 23, ("unknown", [], list(range(32)))),
     "a sticky error": ([WAITS, probed("fault unknown"), WAITS, WAITS], ("gpu_error", [1], [])),
     "the dumps decide": ([RUNS_NCCL, RUNS_ITS_OWN, RUNS_NCCL, PENDING], ("gpu_hang", [1], [])),
-    "every dump shows NCCL": ([RUNS_NCCL] * 4, ("unknown", [], [0, 1, 2, 3])),
+    "every dump shows NCCL": ([RUNS_NCCL] * 4, ("network", [], [0, 1, 2, 3])),
     "every dump shows the program's kernel": ([RUNS_ITS_OWN] * 4, ("gpu_hang", [0, 1, 2, 3], [])),
 }
 
@@ -140,7 +140,7 @@ def synchronizing(rank):
     ("found", "expected"),
     [
         ([WAITS, HUNG], ("gpu_hang", [1], [])),
-        ([WAITS, WAITS], ("unknown", [], [0, 1])),
+        ([WAITS, WAITS], ("network", [], [0, 1])),
         ([SILENT, IDLE], ("gpu_hang", [0], [])),
         ([IDLE, IDLE], ("late", [0], [])),
     ],

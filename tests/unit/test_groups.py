@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdsafe.adapters.torch.torch_groups import is_nccl_running
 from hvdsafe.diagnosis import warnings
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job
@@ -74,12 +73,13 @@ def test_a_rank_that_ends_without_shutting_down_does_not_doom_another_group():
     ("found", "expected"),
     [
         ((IDLE, PENDING, PENDING), (Cause.STUCK, (0,))),
-        ((HUNG, PENDING, PENDING), (Cause.GPU_HANG, (0,))),
+        ((IDLE, HUNG, HUNG), (Cause.STUCK, (0,))),
+        ((HUNG, PENDING, PENDING), (Cause.UNKNOWN, ())),
         ((PENDING, PENDING, PENDING), (Cause.UNKNOWN, ())),
-        ((WAITS, WAITS, HUNG), (Cause.GPU_HANG, (2,))),
+        ((WAITS, WAITS, HUNG), (Cause.UNKNOWN, ())),
     ],
 )
-def test_under_nccl_being_behind_convicts_no_gpu(found, expected):
+def test_a_backend_whose_queue_is_not_known_convicts_no_gpu(found, expected):
     states = [member(rank, 7 if rank == 0 else 9, is_queued=True) for rank in range(3)]
     assert outcome(refine(verdict_on(600, states), Job(600, states, LIMITS), dict(enumerate(found)))) == expected
 
@@ -87,16 +87,6 @@ def test_under_nccl_being_behind_convicts_no_gpu(found, expected):
 def test_under_nccl_a_collective_that_seems_to_finish_without_a_lost_rank_does_not_excuse_it():
     states = [member(0, 9, now=620, is_queued=True, synced_at=20.0), member(1, {}, trouble="lost", is_queued=True)]
     assert outcome(verdict_on(620, states)) == (Cause.UNREACHABLE, (1,))
-
-
-@pytest.mark.parametrize(
-    ("groups", "expected"),
-    [([], None), ([(5, -1, 5)], False), ([(6, -1, 5)], None), ([(6, 5, 5)], False), ([(5, 5, 5), (7, 6, 5)], True)],
-)
-def test_the_flight_recorder_tells_whether_nccl_runs(groups, expected):
-    names = [f"last_{at}_collective" for at in ("enqueued", "started", "completed")]
-    statuses = {str(index): dict(zip(names, map(str, numbers))) for index, numbers in enumerate(groups)}
-    assert is_nccl_running(statuses) is expected
 
 
 @pytest.mark.parametrize(

@@ -416,6 +416,21 @@ def meets_through_a_file():
     dist.barrier()
 
 
+def calls_differently(difference):
+    Trainer().train()
+    if rank != 1:
+        work = dist.all_reduce(torch.ones(200), async_op=True)
+        touch(f"called-{rank}")
+        work.wait()
+        return
+    for other in (0, 2):  # Gloo may abort a rank at once, and a rank that has not called yet takes no side
+        wait_for(f"called-{other}")
+    if difference == "kind":
+        dist.broadcast(torch.ones(200), 0)
+    else:
+        dist.all_reduce(torch.ones(500) if difference == "size" else torch.ones(200, dtype=torch.float64))
+
+
 def hangs_on_the_gpu():
     import ctypes
 

@@ -4,7 +4,6 @@ WAY is "torch", "function" for a tf.function, or "session". It needs the simulat
 """
 
 import ctypes
-import os
 import time
 
 from common import LONG, main, rank, tell
@@ -16,7 +15,7 @@ EVENT_STEP, STEPS = 5, 10
 gpu = ctypes.CDLL("libcuda.so.1")
 
 
-# Each way returns its step, which takes the number of elements and calls `at_input` as it takes its batch.
+# Each way returns its step, which takes the name of its collective and calls `at_input` as it takes its batch.
 
 
 def with_torch(at_input):
@@ -40,24 +39,14 @@ def with_torch(at_input):
     return step
 
 
-def tensorflow_and_batches(at_input):
-    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+def with_function(at_input):
     import horovod.tensorflow as hvd
     import tensorflow as tf
 
-    def batches():
+    def generate():
         while True:
             at_input()
             yield [1.0] * 64
-
-    hvdsafe.init()
-    return tf, hvd, lambda: tf.data.Dataset.from_generator(batches, tf.float32, [64])
-
-
-def with_function(at_input):
-    tf, hvd, dataset = tensorflow_and_batches(at_input)
-    tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[rank], "GPU")
-    weight, batches = tf.Variable(tf.ones(64)), iter(dataset())
 
     @tf.function
     def step(batch, name):
@@ -66,20 +55,30 @@ def with_function(at_input):
         weight.assign_sub(hvd.allreduce(tape.gradient(loss, weight), name=name))
         return loss
 
+    hvdsafe.init()
+    tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[rank], "GPU")
+    weight, batches = tf.Variable(tf.ones(64)), iter(tf.data.Dataset.from_generator(generate, tf.float32, [64]))
     return lambda name: step(next(batches), name).numpy()
 
 
 def with_session(at_input):
-    tf, hvd, dataset = tensorflow_and_batches(at_input)
-    v1 = tf.compat.v1
-    v1.disable_eager_execution()
-    weight = v1.Variable(tf.ones(64))
-    loss = tf.reduce_sum(weight * v1.data.make_one_shot_iterator(dataset()).get_next())
-    (gradient,) = v1.gradients(loss, weight)
+    """As RETURNN does it: the session picks the GPU, each batch is fed, and eager mode never starts."""
+    import horovod.tensorflow as hvd
+    import tensorflow.compat.v1 as tf
+
+    def step(name):
+        at_input()
+        session.run([loss, updates[name]], {batch: [1.0] * 64})
+
+    tf.disable_eager_execution()
+    hvdsafe.init()
+    session = tf.Session(config=tf.ConfigProto(gpu_options=tf.GPUOptions(visible_device_list=str(rank))))
+    weight, batch = tf.Variable(tf.ones(64)), tf.placeholder(tf.float32, [64])
+    loss = tf.reduce_sum(weight * batch)
+    (gradient,) = tf.gradients(loss, weight)
     updates = {name: weight.assign_sub(hvd.allreduce(gradient, name=name)) for name in ("usual", "other")}
-    session = v1.Session(config=v1.ConfigProto(gpu_options=v1.GPUOptions(visible_device_list=str(rank))))
     session.run(weight.initializer)
-    return lambda name: session.run([loss, updates[name]])
+    return step
 
 
 def backlog():

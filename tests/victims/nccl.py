@@ -11,6 +11,7 @@ import time
 import company
 from common import LONG, main, rank, tell, touch, wait_for
 
+import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute
 
 if os.environ.get("VICTIM_SHARES_ONE_GPU"):  # NCCL refuses that only to ranks of one host
@@ -212,7 +213,9 @@ def trains(event, on, style, ahead, companions=""):
     for other in range(int(os.environ["WORLD_SIZE"])):
         wait_for(f"imported-{other}")
     timeout = GROUP_TIMEOUT if event == "late_start" else None
-    dist.init_process_group(os.environ.get("VICTIM_BACKEND", "nccl"), timeout=timeout)
+    dist.init_process_group("nccl", timeout=timeout)
+    if os.environ.get("VICTIM_CALLS_INIT"):
+        hvdsafe.init()
     if happens("late_start"):
         block_for_ever()
     step = globals()[style]()
@@ -237,7 +240,8 @@ def trains(event, on, style, ahead, companions=""):
         if number % int(ahead) == int(ahead) - 1:
             batch[0, 0].item()
     del step  # a graph with collectives must go before its group
-    dist.barrier()
+    if not os.environ.get("VICTIM_SKIPS_BARRIER"):
+        dist.barrier()
     if happens("hung_destruction"):
         simulator().simulate_blocking(b"cuMemFree")
     dist.destroy_process_group()

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from importlib import import_module as _module
 from typing import Any, Callable
 
+from hvdsafe.adapters.tensorflow import tf_step_count
 from hvdsafe.adapters.tensorflow.tf_hooks import HOOKS as HOOKS
 from hvdsafe.adapters.tensorflow.tf_hooks import time_work as time_work
 from hvdsafe.errors import UsageError
 from hvdsafe.gpu.probe import Progress, probe
+from hvdsafe.record.writer import recorder
 
 # The first op fixes which GPUs and how many threads TensorFlow uses, and programs choose those after init.
 FIRST_OP_FIXES_DEVICES = True
@@ -57,7 +59,10 @@ def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
         return
     # Newer streams are non-blocking, so the default stream sees nothing of them. A copy waits for the compute stream.
     context = _module("tensorflow.python.eager.context").context_safe()
-    if context is None or not context._initialized or len(context.list_logical_devices("GPU")) != 1:
+    if context is None or not context._initialized:
+        _wait_in_own_session(progress)
+        return
+    if len(context.list_logical_devices("GPU")) != 1:
         return
     with _module("tensorflow.python.eager.context").eager_mode(), tf.device("/CPU:0"):
         value = tf.constant(0.0)
@@ -65,6 +70,33 @@ def wait_for_compute_stream(ordinal: int, progress: Progress) -> None:
         with tf.device("/GPU:0"):
             tf.identity(value).numpy()
     progress.finish()
+
+
+def _wait_in_own_session(progress: Progress) -> None:
+    """All sessions of a process share a GPU's compute stream, so the program's graph can be left alone."""
+    tf = _module("tensorflow").compat.v1
+    on_one_gpu = [session for session in tf_step_count.open_sessions() if _count_gpus(session) == 1]
+    if not on_one_gpu:
+        return
+    # TensorFlow refuses a session that sees other GPUs than the first.
+    config = tf.ConfigProto(inter_op_parallelism_threads=1, use_per_session_threads=True)
+    config.gpu_options.CopyFrom((on_one_gpu[0]._config or config).gpu_options)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    with tf.Graph().as_default() as graph, tf.device("/GPU:0"):
+        value = tf.placeholder(tf.float32, [])
+        copy = tf.identity(value)
+    options = _module("tensorflow.core.protobuf.config_pb2").CallableOptions(feed=[value.name], fetch=[copy.name])
+    recorder.hide_this_thread()
+    with contextlib.closing(tf.Session(graph=graph, config=config)) as session:
+        run = session._make_callable_from_options(options)  # first, so that only the copy takes time
+        progress.waits_by_design = True
+        run(_module("numpy").zeros((), "float32"))
+        progress.finish()
+
+
+def _count_gpus(session: Any) -> int:
+    return sum(device.device_type == "GPU" for device in session.list_devices())
 
 
 def is_end_of_data(error: Exception) -> bool:

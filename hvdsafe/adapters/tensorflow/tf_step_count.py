@@ -35,6 +35,10 @@ PLACES = (
 )
 
 
+def open_sessions() -> list[Any]:
+    return [session for session in list(_sessions) if not session._closed]
+
+
 def read() -> str:
     """Returns text such as "global step 50". Empty if the program has no such count. It may block, as on a hung GPU."""
     recorder.hide_this_thread()
