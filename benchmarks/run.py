@@ -167,14 +167,21 @@ def company():
         row(*cells)
 
 
-def torchrun():
-    python = ROOT / ".venv-torch/bin/python"
+def _run_in(environment, module):
     print(flush=True)
-    subprocess.run([python, "-m", "benchmarks.torchrun"], cwd=ROOT, check=True, timeout=1800)
+    subprocess.run([ROOT / environment / "bin/python", "-m", module], cwd=ROOT, check=True, timeout=1800)
+
+
+def torchrun():
+    _run_in(".venv-torch", "benchmarks.torchrun")
+
+
+def nccl():
+    _run_in(".venv-cuda", "benchmarks.nccl")
 
 
 if __name__ == "__main__":
-    in_order = (calls, votes, monitor, training, keras, init, stderr, ending, scale, drills, company, torchrun)
+    in_order = (calls, votes, monitor, training, keras, init, stderr, ending, scale, drills, company, torchrun, nccl)
     parts = {part.__name__: part for part in in_order}
     unknown = set(sys.argv[1:]) - set(parts)
     if unknown:

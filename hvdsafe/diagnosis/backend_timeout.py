@@ -9,7 +9,7 @@ from hvdsafe.diagnosis.blame import raised_in_its_last_collective
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.signatures import Signature
-from hvdsafe.model.state import NEVER, Failure, Phase, Process, RankState
+from hvdsafe.model.state import LONGEST_ABORT, NEVER, Failure, Phase, Process, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import name_ranks
 
@@ -23,6 +23,8 @@ def was_aborted_for_waiting(state: RankState) -> bool:
 
 
 def _has_waited_long(state: RankState, at: float) -> bool:
+    if at - state.trouble.timeout_logged_at < LONGEST_ABORT:
+        return True
     # The backend's clock starts as the collective is queued, and the program may run on for a while after that.
     limit, gives_up_at = state.groups.wait_limit, state.queue.gives_up_at
     return at - (gives_up_at - limit if gives_up_at > NEVER else state.active_at) >= limit / 2

@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple, Optional, Tuple
 
 NEVER = -math.inf
+LONGEST_ABORT = 90.0  # from a backend's timeout to the end of the rank; PyTorch gives its own dump up to 60 s
 ENTERING_CALLS = "it is making calls"  # a reason that, unlike the others, does not show that the rank worked on
 FINISHING_KERNELS = "its GPU is finishing kernels"
 
@@ -170,6 +171,7 @@ class Trouble(NamedTuple):
     thread_error: str = ""
     last_error: str = ""  # that has left a framework's call since the last training step
     failed_call: str = ""  # the name of that call
+    timeout_logged_at: float = NEVER  # when its log last said that the backend's own timeout has passed
 
 
 class Inspector(NamedTuple):

@@ -4,7 +4,6 @@ import ctypes
 import sys
 import threading
 import time
-import uuid
 
 import pynvml
 import pytest
@@ -89,11 +88,10 @@ def nvml_tells_work_from_a_kernel_that_spins():
         print(sample)
         return sample
 
-    spin, matrix, raw = start(), torch.ones(4096, 4096, device="cuda"), ctypes.create_string_buffer(16)
+    spin, matrix = start(), torch.ones(4096, 4096, device="cuda")
     pynvml.nvmlInit()
     gpu = Gpu(*probe.pci_bus_ids(5))
-    assert ctypes.CDLL("libcuda.so.1").cuDeviceGetUuid(raw, 0) == 0
-    assert gpu.sample().uuid.endswith(str(uuid.UUID(bytes=raw.raw)))
+    assert gpu.sample().uuid.endswith(str(torch.cuda.get_device_properties(0).uuid))
     assert sample_after(2.5, lambda: (matrix @ matrix, torch.cuda.synchronize())).finishes_kernels
     assert not sample_after(2.5, lambda: time.sleep(0.1)).finishes_kernels
     spin(5)

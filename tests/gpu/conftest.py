@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -18,4 +19,6 @@ def is_real():
 @pytest.fixture
 def card(is_real, request):
     """The variables with which a program finds the one GPU."""
-    return {} if is_real else request.getfixturevalue("gpus")
+    if is_real:
+        return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]}
+    return {**request.getfixturevalue("gpus"), "SIMULATED_GPUS": "1"}

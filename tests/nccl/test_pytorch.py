@@ -113,9 +113,9 @@ def test_retry_restarts_after_a_network_error_and_leaves_no_host_out(jobs, gpus)
         "TORCH_FR_DUMP_TEMP_FILE": "dump_",
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "300",
     }
-    outcome = jobs.run_program("-m", "hvdsafe", "retry", "--max=1", "--", *job, launcher=[], env=env, timeout=30)
+    outcome = jobs.run_program("-m", "hvdsafe", "retry", "--total=2", "--", *job, launcher=[], env=env, timeout=30)
     assert [report["cause"] for report in outcome.reports] == ["network", "network"], outcome.log
-    (history,) = jobs.reports.glob("retry*.json")
+    (history,) = jobs.reports.rglob("retry-*.json")
     assert [attempt["hosts"] for attempt in json.loads(history.read_text())["attempts"]] == [[], []]
 
 

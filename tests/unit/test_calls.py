@@ -170,7 +170,7 @@ def test_the_recorder_gives_the_last_finished_and_the_oldest_unfinished_call():
         ("broadcast", 4, 1, "scheduled", [[2]]),
         ("recv 0<-1", 4, 2, "scheduled", [[3]]),
     )
-    calls = telling_calls(recorded, {"0": Group("the pair", [4, 6], 0)}, "")
+    calls = telling_calls(recorded, {"0": Group("the pair", [4, 6], 600.0, 0)}, "")
     assert [(found.state, found.text) for found in calls] == [
         (FINISHED, "send of bfloat16[3] from rank 4 to rank 6 at train.py:7"),
         (FINISHED, "all_gather of bfloat16[4,8] (collective 2 of the pair) at train.py:7"),

@@ -116,6 +116,9 @@ def test_a_rank_that_nccls_watchdog_aborts_has_not_crashed(begun, expected):
     assert outcome(verdict) == expected
     assert outcome(refine(verdict, Job(300, states, LIMITS), {1: PENDING})) == (Cause.UNKNOWN, ())
     assert outcome(verdict_on(300, [changed(states[0], alive_at=290.0), states[1]])) == (Cause.CRASH, (0,))
+    assert (
+        outcome(verdict_on(300, [changed(states[0], alive_at=290.0, timeout_logged_at=285.0), states[1]])) == expected
+    )
 
 
 @pytest.mark.parametrize(

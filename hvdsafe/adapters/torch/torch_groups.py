@@ -134,7 +134,7 @@ class GroupReader:
                     limits += [found.timeout] if found.timeout < math.inf else []
                     if found.is_queuing:
                         created_at = self._created_at.get(found.name, 0)
-                        queuing[found.name] = torch_recorder.Group(found.label, found.ranks, created_at)
+                        queuing[found.name] = torch_recorder.Group(found.label, found.ranks, found.timeout, created_at)
                         self._queuing_backend = found.kind
             self._queuing_groups = queuing
             groups = Groups(

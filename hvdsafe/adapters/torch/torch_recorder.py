@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import math
 import operator
 import os
 import pickle
@@ -23,7 +24,7 @@ from typing import Any, Dict, NamedTuple
 from hvdsafe.adapters.torch import torch_starts
 from hvdsafe.gpu.probe import probe
 from hvdsafe.model.frames import is_users
-from hvdsafe.model.state import NEVER, Call, CallState, GpuQueue
+from hvdsafe.model.state import LONGEST_ABORT, NEVER, Call, CallState, GpuQueue
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
 from hvdsafe.util.text import pack_ranks, shorten
@@ -33,7 +34,6 @@ Entry = Dict[str, Any]
 _NATIVE = "torch._C._distributed_c10d"
 _SIZE_VARIABLES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
 _MOST_CALLS = 32
-_LONGEST_ABORT = 90.0  # after its timeout, PyTorch gives its own dump up to 60 s
 _SHARE_OF_THE_GIL = 0.02  # with a very large recorder, the readings become rarer
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _DTYPES = {
@@ -52,6 +52,7 @@ _dumping = threading.Lock()
 class Group(NamedTuple):
     label: str
     ranks: Sequence[int]
+    timeout: float  # the entries keep the one that it was made with, which the program may have changed since
     created_at: int  # on the wall clock, in nanoseconds; an earlier group may have had the same name
 
 
@@ -127,7 +128,7 @@ class QueueReader:
 
     def read(self, backend: str, groups: Mapping[str, Group], patience: float) -> GpuQueue:
         statuses, now = _statuses(backend), time.monotonic()
-        if 0 <= now - self._queue.gives_up_at < _LONGEST_ABORT:
+        if 0 <= now - self._queue.gives_up_at < LONGEST_ABORT:
             return self._queue  # the GPU now runs through aborted collectives, which proves nothing
         if statuses != self._statuses:
             self._statuses, self._moved_at, self._queue = statuses, now, GpuQueue()
@@ -156,11 +157,12 @@ class QueueReader:
         ]
         with probe.beside_captures():
             calls = telling_calls(entries, groups, self.backward_line)
-        ends = [self._timeout_at(last) for _, last in _with_last_of_batch(entries) if not _is_finished(last)]
-        return GpuQueue(calls, is_drained=not ends, gives_up_at=min(ends) if ends and _aborts_at_timeout() else NEVER)
+        ends = [self._timeout_at(last, groups) for _, last in _with_last_of_batch(entries) if not _is_finished(last)]
+        first_end = min(ends, default=math.inf) if _aborts_at_timeout() else math.inf
+        return GpuQueue(calls, is_drained=not ends, gives_up_at=first_end if first_end < math.inf else NEVER)
 
-    def _timeout_at(self, entry: Entry) -> float:
-        limit: float = entry["timeout_ms"] / 1000
+    def _timeout_at(self, entry: Entry, groups: Mapping[str, Group]) -> float:
+        limit = groups[entry["process_group"][0]].timeout
         queued_at: float = time.monotonic() - (time.time_ns() - entry["time_created_ns"]) / 1e9
         # That is by the wall clock, which may have been set since.
         return min(max(queued_at, self._moved_at - limit / 2), self._moved_at) + limit

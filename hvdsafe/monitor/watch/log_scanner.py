@@ -17,7 +17,7 @@ _LONGEST_LINE = 8192
 _ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\w*(: |$)")
 _QUICK_LOOK = re.compile(
     rb"CU|uda|rror|fail|illegal|F[ \d]|what\(\)|ranks:|free|corrupt|smash|Traceback"
-    rb"|assert|timed out|address|program counter|MPS|NET/"
+    rb"|assert|timed out|address|program counter|MPS|NET/|Watchdog"
 )
 _FAULTHANDLER_LINE = re.compile(rb'  File "|(Current t|T)hread 0x|Extension modules:|  <no Python')
 _RETRY_LINE = re.compile(rb"hvdsafe retry \w{16} ")
@@ -30,7 +30,7 @@ class LogScanner:
     def __init__(self) -> None:
         self.stall_at = NEVER
         self.last_error = ""
-        self.gpu_fault_at = NEVER
+        self.gpu_fault_at = self.backend_timeout_at = NEVER
         self.shuffle_reports = 0  # how often TensorFlow has logged a new count for a shuffle buffer
         self._shuffle_count = ""
         self._dump: list[bytes] = []  # the latest that faulthandler wrote for a crash, and what followed it
@@ -80,6 +80,8 @@ class LogScanner:
             elif self._in_traceback:
                 self._in_traceback = False
                 self.last_error = shorten(line, 300) if _ERROR_LINE.match(line) else self.last_error
+            if Signature.BACKEND_TIMEOUT.is_in(line):
+                self.backend_timeout_at = now
             if log_lines.may_be_fatal(line):
                 self._note(shorten(line, 500), now, progress_at)
 

@@ -185,6 +185,7 @@ class Watcher:
         is_recent = self.tracker.pace.reductions <= facts.reductions_before_error
         last_error, failed_call = (facts.last_error, facts.failed_call) if is_recent else ("", "")
         trouble = trouble._replace(last_error=last_error, failed_call=failed_call)
+        trouble = trouble._replace(timeout_logged_at=self.log_scanner.backend_timeout_at)
         return trouble._replace(thread_error=facts.thread_error) if facts.thread_error else trouble
 
     def _inspector(self, now: float) -> Inspector:
