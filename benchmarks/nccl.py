@@ -53,7 +53,12 @@ def faults():
             plain = run(event, Path(name, "plain"), bare=True, first="pytorch", env=patient)
             root_cause = re.search(r"Root Cause.*?rank +: (\d+)", plain.log, re.S)
             ours = ", ".join([f"`{report['cause']}`", *(f"rank {rank}" for rank in report["culprits"])])
-            row(event, ours, f"rank {root_cause[1]}" if root_cause else "none", named_by_torchfrtrace(Path(name, "plain")))
+            row(
+                event,
+                ours,
+                f"rank {root_cause[1]}" if root_cause else "none",
+                named_by_torchfrtrace(Path(name, "plain")),
+            )
 
 
 if __name__ == "__main__":

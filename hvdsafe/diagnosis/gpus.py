@@ -107,12 +107,9 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
     if not found.unfinished:
         return _without_unfinished_work(verdict, found)
     is_queued = any(state.groups.is_queued for state in job.states)
-    if is_queued and verdict.cause in (Cause.MISMATCH, Cause.NETWORK) and (found.waiting or calls.decide(job)):
-        return verdict  # it rests on the calls that the GPUs are in
-    # The other GPUs may wait for such a rank in collectives that the backend does not record, as those of a graph.
-    on_the_host = {rank for rank in found.idle if job.roles[rank] is Role.ON_ITS_OWN}
-    if is_queued and on_the_host:
-        return Verdict(Cause.STUCK, tuple(sorted(on_the_host)), verdict.why, (), verdict.final, verdict.status)
+    by_queues = _by_queues(verdict, job, found) if is_queued else None
+    if by_queues is not None:
+        return by_queues
     guilty = _proven_guilty(found)
     if guilty:
         return _blame_guilty(verdict, found, guilty)
@@ -130,6 +127,19 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
             verdict, found.waiting, f"each of those GPUs waits in {_COLLECTIVES}, and it is not known for what"
         )
     return _blame_no_gpu(verdict, found)
+
+
+def _by_queues(verdict: Verdict, job: Job, found: _Findings) -> Verdict | None:
+    """Returns the verdict where collectives are queued and no GPU may be blamed."""
+    if verdict.cause is Cause.MISMATCH and (found.waiting or calls.decide(job)):
+        return verdict  # it rests on the calls that the GPUs are in
+    # The other GPUs may wait for such a rank in collectives that the backend does not record, as those of a graph.
+    on_the_host = {rank for rank in found.idle if job.roles[rank] is Role.ON_ITS_OWN}
+    if not verdict.final:  # the backend has aborted nothing, so an idle GPU is in no call, whatever its record says
+        on_the_host.update(rank for rank in found.idle if job.states[rank].queue.unfinished)
+    if on_the_host:
+        return Verdict(Cause.STUCK, tuple(sorted(on_the_host)), verdict.why, (), verdict.final, verdict.status)
+    return verdict if verdict.cause is Cause.NETWORK else None
 
 
 def _faults(evidence: Mapping[int, Evidence]) -> dict[int, str]:

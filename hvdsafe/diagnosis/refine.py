@@ -38,6 +38,8 @@ def _by_refinement(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence])
         return _by_blocked_driver(judged, job, evidence)
     if refinement is Refinement.GPUS:
         judged = verdict if verdict.final else gpus.judge(verdict, job, evidence)
+        if judged.cause is Cause.STUCK:
+            return _by_stacks(judged, job, evidence)
         return _with_lines(judged, job, evidence) if judged.cause is Cause.MISMATCH else judged
     if refinement is Refinement.UNHOOKED_WAITS:
         # Ranks that have run ahead to their end wait there for the collectives that they have queued.

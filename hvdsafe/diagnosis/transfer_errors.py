@@ -23,7 +23,7 @@ _DEATHS = (Cause.CRASH, Cause.EXCEPTION)
 def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
     if verdict.cause in _DEATHS and Signature.SIZE_MISMATCH.is_in(verdict.why):
         return _blame_other_size(verdict, job, evidence)
-    if verdict.cause not in (*_DEATHS, Cause.UNKNOWN, Cause.NETWORK):
+    if verdict.cause not in (*_DEATHS, Cause.STUCK, Cause.UNKNOWN, Cause.NETWORK):
         return verdict
     errors = _network_errors(job, evidence)
     # The backend's line is lost where the log cannot be read, but the calls still show why it has aborted the rank.

@@ -61,7 +61,12 @@ def test_a_hung_loader_blames_no_gpu(run, first):
 @slow
 @pytest.mark.parametrize(
     "env",
-    [{"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"TORCH_NCCL_ENABLE_TIMING": "0"}, {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}],
+    [
+        {"TORCH_NCCL_BLOCKING_WAIT": "1"},
+        {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"},
+        {"TORCH_NCCL_ENABLE_TIMING": "0"},
+        {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0"},
+    ],
     ids=str,
 )
 def test_without_the_evidence_no_healthy_gpu_is_blamed(jobs, gpus, run, env):

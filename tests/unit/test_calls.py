@@ -87,6 +87,10 @@ def test_a_transfer_that_all_have_started_is_the_network_s_even_if_one_has_its_r
     assert judged([*states[:2], member(2, call(FINISHED), call(RUNNING, 9))])[0] == (Cause.NETWORK, ())
 
 
+def test_a_gpu_that_is_idle_is_in_no_call_whatever_the_recorder_says():
+    assert judged([member(rank, call(RUNNING)) for rank in range(3)], {1: IDLE})[0] == (Cause.STUCK, (1,))
+
+
 def test_a_rank_is_not_taken_to_have_finished_while_the_others_counts_move():
     states = [member(0, call(RUNNING), counts=()), member(1), member(2, call(RUNNING), counts=())]
     assert judged(states)[0] == (Cause.STUCK, (1,))

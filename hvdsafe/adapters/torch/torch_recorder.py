@@ -33,6 +33,7 @@ Entry = Dict[str, Any]
 
 _NATIVE = "torch._C._distributed_c10d"
 _SIZE_VARIABLES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+_ABORTING = ("1", "3")  # the values of TORCH_NCCL_ASYNC_ERROR_HANDLING that end the process
 _MOST_CALLS = 32
 _SHARE_OF_THE_GIL = 0.02  # with a very large recorder, the readings become rarer
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
@@ -72,19 +73,23 @@ def _dump(backend: str, form: str = "", **what: bool) -> bytes:
     return bytes(getattr(native, f"_dump_fr_trace{form}")(**what, **named))
 
 
+def _has_watchdog() -> bool:
+    """Without it nothing retires the entries, so they seem unfinished, and their events may have been freed."""
+    return not torch_starts.is_on("BLOCKING_WAIT", default=False)
+
+
 def _statuses(backend: str) -> list[tuple[int, bool]]:
-    """Returns for each group the last finished number, and whether it has queued more. Empty if the recorder is off."""
+    """Returns for each group the last finished number, and whether it has queued more. Empty if that is not known."""
     with debug.ignoring(AttributeError, KeyError, RuntimeError, TypeError):
         statuses = json.loads(_dump(backend, "_json", includeCollectives=False))["pg_status"].values()
         numbers = [(int(one["last_completed_collective"]), int(one["last_enqueued_collective"])) for one in statuses]
-        # With a blocking wait it stays at -1. No watchdog retires the entries then, so their events must not be read.
-        return [(finished, queued != finished) for finished, queued in numbers if queued >= 0]
+        return [(finished, queued != finished) for finished, queued in numbers] if _has_watchdog() else []
     return []
 
 
 def keep(backend: str) -> bytes:
     """Leaves the whole recorder where the monitor finds it, and returns it."""
-    if backend == torch_starts.TIMED_BACKEND and not _statuses(backend):
+    if backend == torch_starts.TIMED_BACKEND and not _has_watchdog():
         return b""
     with _dumping, probe.beside_captures(), _without_lazy_imports():
         content = _dump(backend)
@@ -108,13 +113,6 @@ def _without_lazy_imports() -> Iterator[None]:
         yield
     finally:
         names["__getattr__"] = original
-
-
-def _aborts_at_timeout() -> bool:
-    def setting(name: str, default: str) -> str:
-        return os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", default))
-
-    return setting("ASYNC_ERROR_HANDLING", "3") in ("1", "3") and setting("BLOCKING_WAIT", "0") == "0"
 
 
 class QueueReader:
@@ -158,7 +156,9 @@ class QueueReader:
         with probe.beside_captures():
             calls = telling_calls(entries, groups, self.backward_line)
         ends = [self._timeout_at(last, groups) for _, last in _with_last_of_batch(entries) if not _is_finished(last)]
-        first_end = min(ends, default=math.inf) if _aborts_at_timeout() else math.inf
+        first_end = (
+            min(ends, default=math.inf) if torch_starts.setting("ASYNC_ERROR_HANDLING", "3") in _ABORTING else math.inf
+        )
         return GpuQueue(calls, is_drained=not ends, gives_up_at=first_end if first_end < math.inf else NEVER)
 
     def _timeout_at(self, entry: Entry, groups: Mapping[str, Group]) -> float:

@@ -34,10 +34,18 @@ _places = itertools.cycle(range(_MARKS_KEPT))
 _timed_groups: set[str] = set()
 
 
+def setting(name: str, default: str) -> str:
+    """Returns one of the variables of PyTorch's NCCL backend, which had a shorter prefix up to 2.1."""
+    return os.environ.get(f"TORCH_NCCL_{name}", os.environ.get(f"NCCL_{name}", default))
+
+
+def is_on(name: str, default: bool) -> bool:
+    return setting(name, str(default)).lower() not in ("0", "n", "no", "f", "false")
+
+
 def note_starts(group: Any, backends: dict[str, Any]) -> None:
     """Does so from now on, unless the user has turned timing off."""
-    timing = os.environ.get("TORCH_NCCL_ENABLE_TIMING", os.environ.get("NCCL_ENABLE_TIMING", "1"))
-    if timing.lower() in ("0", "n", "no", "f", "false"):
+    if not is_on("ENABLE_TIMING", default=True):
         return
     if TIMED_BACKEND in backends:
         backends[TIMED_BACKEND]._enable_collectives_timing()
