@@ -1,4 +1,4 @@
-"""The time that the host needs for a step of DDP on NCCL and the simulator: `python -m benchmarks.nccl_training KIND`, under torchrun.
+"""The host's time for a step of DDP on NCCL: `python -m benchmarks.nccl_training KIND`, under torchrun.
 
 KIND is "plain", "graphs" for steps that each capture and replay a CUDA graph, or either with "+hvdsafe".
 """

@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.soak import await_event
-from tests.jobs import surroundings
 from tests.jobs.harness import Jobs
 from tests.nccl import jobs as nccl
 from tests.simulator import build
+from tests.standins import build as standins
 from tests.victims import company
 
-AT_ONCE = 2
+AT_ONCE = 4
 STYLES = ("ddp", "ddp", "fsdp", "subgroups", "pipeline", "ring")
 OUTCOMES = (
-    "right", "unknown", "false kill", "missed hang", "healthy GPU blamed", "wrong culprit", "wrong cause", "process left",
+    "right", "unknown", "false kill", "missed hang", "healthy GPU blamed", "wrong culprit", "wrong cause",
+    "process left",
 )  # fmt: skip
 MOST_UNKNOWN = 0.02
 
@@ -48,10 +49,10 @@ def plan(seed):
     return Plan(event, on, style, round(1000 ** draw.random()), first, ",".join(map("+".join, mixes)))
 
 
-def run(seed, variables):
+def run(seed, library):
     job = plan(seed)
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as gpus:
-        env = {"VICTIM_LIBRARY": variables["VICTIM_LIBRARY"]}
+        env = {"VICTIM_LIBRARY": library}
         with nccl.start(Jobs(Path(folder)), build.environment(Path(gpus)), env=env, **job._asdict()) as launch:
             await_event(launch)
             outcome = launch.finish(120, grace=15)
@@ -79,10 +80,9 @@ def judge(job, outcome):
 
 
 def main(jobs=200, first_seed=0):
-    with tempfile.TemporaryDirectory() as folder, surroundings.environment(Path(folder)) as variables:
-        with ThreadPoolExecutor(AT_ONCE) as pool:
-            seeds = range(first_seed, first_seed + jobs)
-            counts = collections.Counter(pool.map(lambda seed: run(seed, variables), seeds))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(AT_ONCE) as pool:
+        library = str(standins.preloaded("libwork", Path(folder)))  # for the company
+        counts = collections.Counter(pool.map(lambda seed: run(seed, library), range(first_seed, first_seed + jobs)))
     print(f"{jobs} jobs:", ", ".join(f"{counts[name]} {name}" for name in OUTCOMES))
     return counts["right"] + counts["unknown"] != jobs or counts["unknown"] > MOST_UNKNOWN * jobs
 

@@ -26,8 +26,9 @@ def _has_waited_long(state: RankState, at: float) -> bool:
     if at - state.trouble.timeout_logged_at < LONGEST_ABORT:
         return True
     # The backend's clock starts as the collective is queued, and the program may run on for a while after that.
-    limit, gives_up_at = state.groups.wait_limit, state.queue.gives_up_at
-    return at - (gives_up_at - limit if gives_up_at > NEVER else state.active_at) >= limit / 2
+    if state.queue.gives_up_at > NEVER:
+        return at >= state.queue.gives_up_at - state.queue.gives_up_after / 2
+    return at - state.active_at >= state.groups.wait_limit / 2
 
 
 def _gave_up(job: Job, state: RankState) -> bool:

@@ -19,7 +19,7 @@ def decide(job: Job) -> Verdict | None:
     by_rank: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
     for state in job.states:
         for call in state.queue.calls:
-            if call.number or call.state is not CallState.FINISHED:  # a finished transfer is an earlier one
+            if call.number or call.state is CallState.RUNNING:  # any other transfer may be of another message
                 by_rank[call.group, call.number][state.rank] = call
     unfinished = [calls for calls in by_rank.values() if any(c.state is not CallState.FINISHED for c in calls.values())]
     different = next((calls for calls in unfinished if len({call.signature for call in calls.values()}) > 1), None)
@@ -49,17 +49,35 @@ def _failed_transfer(job: Job, unfinished: Sequence[dict[int, Call]]) -> Verdict
         call = next((call for call in calls.values() if call.state is CallState.RUNNING), None)
         if call is None:
             continue
-        members = unpack_ranks(call.members, len(job.states))
+        members = members_of(job, call)
         missing = [rank for rank in members if not _has_joined(job, job.states[rank], call)]
         # Calls that share a stream or a batch hold each other up, so a rank that is missing from any may explain all.
         if any(job.roles[rank] is not Role.WAITING for rank in missing):
             return None
-        if not missing and call.has_whole_signature:
+        if not missing:
             stalled.append((call, members))
     if not stalled:
         return None
     why = f"{name_ranks(stalled[0][1])} have all started {stalled[0][0].text}, and it does not finish"
-    return Verdict(Cause.NETWORK, (), why, suspects=tuple(sorted({rank for _, ranks in stalled for rank in ranks})))
+    suspects = tuple(sorted({rank for _, ranks in stalled for rank in ranks}))
+    if all(call.has_whole_signature for call, _ in stalled):
+        return Verdict(Cause.NETWORK, (), why, suspects)
+    return Verdict(Cause.UNKNOWN, (), f"{why}; either its sizes do not fit together, or the network fails", suspects)
+
+
+def members_of(job: Job, call: Call) -> set[int]:
+    if call.members:
+        return unpack_ranks(call.members, len(job.states))
+    # A rank whose groups are not known may be one.
+    counted = {state.rank: {count.group for count in state.groups.counts} for state in job.states}
+    return {rank for rank, groups in counted.items() if call.group in groups or not groups}
+
+
+def is_awaited_in_next_call(job: Job, state: RankState) -> bool:
+    """Returns whether another GPU is in the call that this rank's has ahead of it."""
+    ahead = {(call.group, call.number) for call in state.queue.unfinished}
+    running = (call for other in job.states for call in other.queue.having(CallState.RUNNING))
+    return any((call.group, call.number) in ahead for call in running)
 
 
 def _has_joined(job: Job, state: RankState, call: Call) -> bool:

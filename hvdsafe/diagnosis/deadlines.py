@@ -73,7 +73,7 @@ def quiet_limit(job: Job) -> tuple[float, str]:
     if not doomed:
         return own
     first = min(doomed, key=lambda state: state.queue.gives_up_at)
-    timeout = first.groups.wait_limit
+    timeout = first.queue.gives_up_after
     ends_at = first.queue.gives_up_at - max(timeout * _SHARE_FOR_THE_END, _TIME_FOR_THE_END)
     # A job that has worked until lately is left to the backend, since it may yet go on in time.
     seconds = max(ends_at - job.now + quiet_for(job), timeout / 2)
@@ -84,7 +84,9 @@ def quiet_limit(job: Job) -> tuple[float, str]:
 def time_until_backend_gives_up(job: Job) -> float:
     """Returns when the backend's own timeout fails a rank that waits, whatever the others do."""
     ends = [state.queue.gives_up_at for state in job.present if state.queue.gives_up_at > NEVER]
-    waiting = [state for state in job.having(Role.WAITING) if state.work.doing is not Doing.VOTE]
+    waiting = [
+        state for state in job.having(Role.WAITING) if state.work.doing is not Doing.VOTE and not state.queue.calls
+    ]
     ends += [state.stalled_since + state.groups.wait_limit for state in waiting]
     return max(min(ends, default=math.inf) - job.now, 0.0)
 

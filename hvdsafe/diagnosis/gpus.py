@@ -48,7 +48,7 @@ class Finding(NamedTuple):
     sign: Symptom = Symptom.NONE
 
 
-def finding_of(state: RankState, evidence: Evidence) -> Finding:
+def finding_of(job: Job, state: RankState, evidence: Evidence) -> Finding:
     # The strongest evidence decides. An idle context says nothing of a busy one.
     busy = [context for context in evidence.contexts if context.state is not ContextState.IDLE]
     states, streams = {context.state for context in busy}, {context.compute for context in busy}
@@ -60,8 +60,11 @@ def finding_of(state: RankState, evidence: Evidence) -> Finding:
         return Finding(Standing.WAITING if only_collectives else Standing.GUILTY, Symptom.KERNEL)
     if state.queue.having(CallState.RUNNING):
         return Finding(Standing.WAITING, Symptom.CONTEXT)
-    if state.queue.is_at_own_work or (state.queue.is_drained and ContextState.PENDING in states):
+    # The queue of a rank that holds the GIL may be out of date.
+    if state.queue.is_at_own_work and (busy or calls.is_awaited_in_next_call(job, state)):
         return Finding(Standing.GUILTY, Symptom.QUEUE)
+    if state.queue.is_drained and ContextState.PENDING in states:
+        return Finding(Standing.NOT_KNOWN, Symptom.QUEUE)  # it may wait in a collective that a graph replays
     if state.groups.is_queued:  # its compute stream waits for collectives too
         streams = set()
     if StreamState.PENDING in streams:
@@ -89,7 +92,10 @@ class _Findings:
         # One that its backend has killed for waiting may have been waiting for its own kernel.
         ranks += [state.rank for state in job.states if was_aborted_for_waiting(state) or state.queue.unfinished]
         self.job = job
-        self.of = {rank: finding_of(job.states[rank], evidence.get(rank, NO_EVIDENCE)) for rank in ranks}
+        self.of = {rank: finding_of(job, job.states[rank], evidence.get(rank, NO_EVIDENCE)) for rank in ranks}
+        left = [rank for rank in ranks if self.of[rank].standing not in (Standing.WAITING, Standing.IDLE)]
+        if len(set(left)) == 1 and self.of[left[0]].sign is Symptom.QUEUE:  # there is no other for it to wait for
+            self.of[left[0]] = Finding(Standing.GUILTY, Symptom.QUEUE)
         self.guilty, self.waiting, self.idle, self.not_known = (
             {rank for rank in ranks if self.of[rank].standing is standing} for standing in Standing
         )
@@ -123,8 +129,10 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
     if found.uncleared:
         return _by_elimination(verdict, found, named)
     if is_queued and len(found.of) > 1:  # the calls would have shown a failed transfer
-        return _suspect(
-            verdict, found.waiting, f"each of those GPUs waits in {_COLLECTIVES}, and it is not known for what"
+        return (
+            verdict
+            if verdict.cause is Cause.UNKNOWN
+            else _suspect(verdict, found.waiting, f"they wait in {_COLLECTIVES}")
         )
     return _blame_no_gpu(verdict, found)
 
@@ -183,8 +191,7 @@ def _by_elimination(verdict: Verdict, found: _Findings, named: set[int]) -> Verd
         (rank,) = left
         sign = found.of[rank].sign
         is_alone = found.unfinished == left or (rank in named and sign is Symptom.CONTEXT and not found.silent)
-        state = found.job.states[rank]
-        may_wait_unseen = state.groups.is_queued and not state.queue.is_drained and len(found.of) > 1
+        may_wait_unseen = found.job.states[rank].groups.is_queued and len(found.of) > 1
         if is_alone and not may_wait_unseen:
             return _blame(verdict, Cause.GPU_HANG, left, sign.value)
         if rank in named and rank in found.silent:

@@ -14,7 +14,7 @@ from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
 from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import Doing, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
-from hvdsafe.util.text import name_ranks, ranks_do, shorten, unpack_ranks
+from hvdsafe.util.text import name_ranks, ranks_do, shorten
 
 _LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+")
 _DEATHS = (Cause.CRASH, Cause.EXCEPTION)
@@ -40,7 +40,7 @@ def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdi
     if verdict.cause is Cause.NETWORK:
         return verdict._replace(why=f"{verdict.why}; {seen}")
     call = next((call for state in job.states for call in state.queue.unfinished if state.rank in errors), None)
-    members = tuple(sorted(unpack_ranks(call.members, len(job.states)))) if call else ranks_of(job.states)
+    members = tuple(sorted(calls.members_of(job, call))) if call else ranks_of(job.states)
     why = f"{seen}; that was in {call.text}" if call else seen
     return Verdict(Cause.NETWORK, (), why, members, True, verdict.status, "A transfer between the ranks has failed.")
 

@@ -210,7 +210,7 @@ class Call(NamedTuple):
     """A collective, or a transfer between two ranks, that the program has queued on its GPU."""
 
     group: str  # for a transfer, its direction
-    members: str  # packed
+    members: str  # packed; empty for a group with too many gaps to list
     number: int  # in its group; 0 for a transfer
     name: str  # with its sizes and type
     line: str  # of the program
@@ -230,6 +230,7 @@ class GpuQueue(NamedTuple):
     calls: Tuple[Call, ...] = ()  # in a stall, the last finished one and the oldest unfinished one of each group
     is_drained: bool = False  # all have finished
     gives_up_at: float = NEVER  # when the backend will abort the rank for an unfinished one
+    gives_up_after: float = math.inf  # the timeout of that one's group
 
     def having(self, *states: CallState) -> list[Call]:
         return [call for call in self.calls if call.state in states]

@@ -171,6 +171,11 @@ def test_with_init_in_the_program(run):
     nccl.assert_right(run("hung_kernel", bare=True, env={"VICTIM_CALLS_INIT": "1"}), "hung_kernel")
 
 
+@slow
+def test_a_collective_that_the_program_has_given_more_time_is_not_cut_short(run, jobs):
+    assert_survived(run("long_sleep", timeout=60, env={"VICTIM_GROUP_TIMEOUT": "10"}), jobs)
+
+
 def test_with_equal_limits_hvdsafe_is_first_and_warns_of_the_one_rank(run):
     outcome = run("hung_kernel", timeout=30, warn_after=6, env={"VICTIM_GROUP_TIMEOUT": "30"})
     report = nccl.assert_right(outcome, "hung_kernel")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdsafe.adapters.torch.torch_recorder import Group, telling_calls
+from hvdsafe.adapters.torch.torch_recorder import Group, call_of, telling_entries
 from hvdsafe.diagnosis import deadlines, warnings
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job
@@ -15,7 +15,7 @@ from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import FINISHING_KERNELS, Call, CallState, Count, Failure
 from hvdsafe.report import headline
 from tests.unit.states import LIMITS, at_work, changed, state, verdict_on
-from tests.unit.test_gpus import HUNG, IDLE
+from tests.unit.test_gpus import HUNG, IDLE, SILENT
 
 FINISHED, RUNNING, QUEUED, OPEN = CallState
 NETWORK_ERROR = "ncclRemoteError: A call failed possibly due to a network error"
@@ -29,7 +29,11 @@ def member(rank, *calls, now=600, **fields):
     """Without calls, it has finished collective 7 and has queued no other."""
     known = {"calls": (call(FINISHED, 7), *calls)} if calls else {"is_drained": True}
     counts = (Count("all", 9 if calls else 7),)
-    return state(rank, now, **{"is_queued": True, "wait_limit": 600.0, "counts": counts, **known, **fields})
+    return state(
+        rank,
+        now,
+        **{"is_queued": True, "wait_limit": 30.0, "gives_up_after": 600.0, "counts": counts, **known, **fields},
+    )
 
 
 def judged(states, found=None, now=600):
@@ -98,7 +102,38 @@ def test_a_rank_is_not_taken_to_have_finished_while_the_others_counts_move():
 
 def test_calls_whose_sizes_cannot_be_compared_do_not_convict_the_network():
     uneven = call(RUNNING)._replace(has_whole_signature=False)
-    assert judged([member(rank, uneven) for rank in range(3)])[0] == (Cause.UNKNOWN, ())
+    states = [member(0, uneven), member(1, uneven), member(2, uneven._replace(name="of another size", line="a.py:1"))]
+    assert judged(states)[0] == (Cause.UNKNOWN, ())
+
+
+@pytest.mark.parametrize(
+    ("places", "found"),
+    [(["python", "python"], {0: HUNG, 1: SILENT}), (["python", "barrier", "python"], {0: HUNG, 2: HUNG})],
+    ids=["beside a rank that holds the GIL", "beside a rank in a vote"],
+)
+def test_a_gpu_that_may_wait_in_a_replayed_collective_is_not_blamed(places, found):
+    states = [member(rank, place=place) for rank, place in enumerate(places)]
+    assert judged(states, found)[0] == (Cause.UNKNOWN, ())
+
+
+def test_an_old_reading_of_the_queue_convicts_no_gpu():
+    past_it = (call(FINISHED), call(RUNNING, 9))
+    states = [member(0, *past_it), member(1, call(QUEUED)), member(2, *past_it)]
+    assert judged(states, {1: SILENT})[0] == (Cause.STUCK, (1,))
+
+
+def test_two_messages_between_the_same_ranks_are_no_mismatch():
+    payload, header = (
+        call(RUNNING, 0, "from 0 to 1", "0-1", "send of 9"),
+        call(QUEUED, 0, "from 0 to 1", "0-1", "recv of 1"),
+    )
+    assert judged([member(0, payload, place="allreduce"), member(1, header)])[0] == (Cause.GPU_HANG, (1,))
+
+
+def test_the_members_of_a_group_that_is_too_ragged_to_list_follow_from_the_counts():
+    waiting = [member(rank, call(RUNNING, members="")) for rank in range(2)]
+    assert judged([*waiting, member(2)])[0] == (Cause.STUCK, (2,))
+    assert judged([*waiting, member(2, place="barrier", counts=(Count("other", 1),))])[0] == (Cause.NETWORK, ())
 
 
 def test_a_rank_that_has_begun_to_receive_early_can_still_be_the_stuck_one():
@@ -129,7 +164,7 @@ def test_a_blocked_job_ends_ahead_of_the_group_s_timeout_but_not_soon_after_work
 
 
 def test_no_message_promises_more_than_the_group_s_timeout():
-    waiter = member(0, call(RUNNING), now=560, gives_up_at=900.0, wait_limit=900.0, place="allreduce")
+    waiter = member(0, call(RUNNING), now=560, gives_up_at=900.0, gives_up_after=900.0, place="allreduce")
     blocked = Job(560, [waiter, member(1, call(QUEUED), now=560, alive_at=400.0)], LIMITS)
     assert "Suspect: rank 1 in a wait for the GPU" in warnings.stall_warning(blocked)
     assert deadlines.quiet_limit(blocked)[0] - deadlines.quiet_for(blocked) < 900 - 560
@@ -166,6 +201,7 @@ def entries(*rows):
 
 def test_the_recorder_gives_the_last_finished_and_the_oldest_unfinished_call():
     recorded = entries(
+        ("all_reduce", 0, 0, "scheduled", [[2]]),  # it has raised an error, and the program has gone on
         ("all_reduce", 1, 0, "completed", [[2]]),
         ("send 0->1", 1, 1, "scheduled", [[3]]),  # the entry that closes its batch speaks for it
         ("coalesced", 1, 1, "completed", []),
@@ -174,10 +210,10 @@ def test_the_recorder_gives_the_last_finished_and_the_oldest_unfinished_call():
         ("broadcast", 4, 1, "scheduled", [[2]]),
         ("recv 0<-1", 4, 2, "scheduled", [[3]]),
     )
-    calls = telling_calls(recorded, {"0": Group("the pair", [4, 6], 600.0, 0)}, "")
+    calls = [call_of(*pair, {"0": Group("the pair", [4, 6], 600.0, 0)}, "") for pair in telling_entries(recorded)]
     assert [(found.state, found.text) for found in calls] == [
-        (FINISHED, "send of bfloat16[3] from rank 4 to rank 6 at train.py:7"),
+        (FINISHED, "send of bfloat16[3] from rank 4 to rank 6 in the pair at train.py:7"),
         (FINISHED, "all_gather of bfloat16[4,8] (collective 2 of the pair) at train.py:7"),
         (RUNNING, "barrier (collective 3 of the pair) at train.py:7"),
-        (OPEN, "recv of bfloat16[3] from rank 6 to rank 4 at train.py:7"),  # timing is off
+        (OPEN, "recv of bfloat16[3] from rank 6 to rank 4 in the pair at train.py:7"),  # timing is off
     ]

@@ -186,6 +186,7 @@ def captures():
 
 HEALTHY = {
     "nothing": lambda: None,
+    "long_sleep": lambda: time.sleep(2 * LONG),
     "host_work": lambda: compute(LONG),
     **{act.__name__: act for act in (evaluation, sleeps_between_launches, backlog, captures)},
 }
@@ -225,6 +226,8 @@ def trains(event, on, style, ahead, companions=""):
         if number == EVENT_STEP - 2:  # only now, since the ranks start seconds apart
             for group in dist.distributed_c10d._world.pg_map:
                 dist.distributed_c10d._set_pg_timeout(GROUP_TIMEOUT, group)
+        if is_due and event == "long_sleep":
+            dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(datetime.timedelta(hours=1))
         if is_due and event in {**FAULTS, **HEALTHY} and happens(event):
             {**FAULTS, **HEALTHY}[event]()
         if is_due and event == "hung_creation":

@@ -9,8 +9,8 @@ PATTERNS = {
     Signature.IDLE_LOOP: r"gloo::.*Loop::run",
     # As Gloo, NCCL, Work.wait, monitored_barrier and the stores put it. A DataLoader has a timeout too.
     Signature.BACKEND_TIMEOUT: (
-        r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out(!| after)|failed to pass monitoredBarrier"
-        r"|Application timeout caused|Dist(Store|Network)Error.*[Tt]imed? ?out"
+        r"gloo/transport.*Timed out|Watchdog caught collective|Operation timed out(!| after)"
+        r"|failed to pass monitoredBarrier|Application timeout caused|Dist(Store|Network)Error.*[Tt]imed? ?out"
         r"|Error: (Socket Timeout|Wait timeout|The client socket has timed out)"
         r"|NCCL operation timed out|retrieving ncclUniqueId.*timeout"
     ),

@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 import weakref
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, cast
 
 from hvdsafe.adapters import hooks, late_hooks, positions
 from hvdsafe.adapters.torch import torch, torch_groups
@@ -61,12 +61,18 @@ class _Call(NamedTuple):
     waiting: Activity
 
 
+class _Group(NamedTuple):
+    name: str
+    ranks: str  # packed
+    is_everyone: bool
+    calls: dict[tuple[str, int, Any], _Call]  # by the collective, and the size and type of its tensor
+
+
 class _Following:
     """What the hooks know while the backend is up."""
 
     def __init__(self) -> None:
-        # By the id of the group, which must not be kept alive, and then by the collective and its tensor.
-        self.calls: dict[int, dict[tuple[str, int, Any], _Call]] = {}
+        self.groups: dict[int, _Group] = {}  # by the id of the group, which must not be kept alive
         self.group_of: dict[Activity, str] = {}
         self.pending: dict[int, Activity] = {}  # by the id of the Work, which takes no attribute
         self.is_ddp_step = False
@@ -79,28 +85,27 @@ class _Following:
         while type(tensors) is list:
             tensors = tensors[0]
         key = (name, 0, None) if tensors is None else (name, tensors.numel(), tensors.dtype)
-        calls = self.calls.get(id(group))
-        if calls is None:
-            calls = self.calls[id(group)] = {}
-            weakref.finalize(group, self.calls.pop, id(group), None)
-        call = calls.get(key)
+        known = self.groups.get(id(group))
+        if known is None:
+            group_name, ranks = torch_groups.name_and_ranks(group)
+            known = self.groups[id(group)] = _Group(group_name, pack_ranks(ranks), torch_groups.is_default(group), {})
+            weakref.finalize(group, self.groups.pop, id(group), None)
+        call = known.calls.get(key)
         if call is None:
-            if len(calls) >= _MOST_SIZES:
-                self.group_of.pop(calls.pop(next(iter(calls))).waiting, None)
-            call = calls[key] = self._describe(group, *key)
+            if len(known.calls) >= _MOST_SIZES:
+                self.group_of.pop(known.calls.pop(next(iter(known.calls))).waiting, None)
+            call = known.calls[key] = self._describe(known, *key)
         return call
 
-    def _describe(self, group: Any, name: str, elements: int, dtype: Any) -> _Call:
-        group_name, ranks = torch_groups.name_and_ranks(group)
-        is_everyone = torch_groups.is_default(group)
+    def _describe(self, group: _Group, name: str, elements: int, dtype: Any) -> _Call:
         # A transfer between two ranks needs no others, but has no members of its own to show.
-        among = 0 if is_everyone and name not in _UNCOUNTED else self.members(pack_ranks(ranks))
+        among = 0 if group.is_everyone and name not in _UNCOUNTED else self.members(group.ranks)
         title = name if dtype is None else f"{name} of {elements} {str(dtype).replace('torch.', '')}"
-        title += "" if is_everyone else f" among ranks {shorten(pack_ranks(ranks), 60)}"
+        title += "" if group.is_everyone else f" among ranks {shorten(group.ranks[:61], 60)}"
         issuing = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE, among=among)
         waiting = Activity(Doing.COLLECTIVE, title, layout.COLLECTIVE | _TRAITS.get(name, 0), among=among)
         if name not in _UNCOUNTED:
-            self.group_of[waiting] = group_name
+            self.group_of[waiting] = group.name
         return _Call(issuing, waiting)
 
 
@@ -126,6 +131,8 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
         following, slot, call = _following, recorder.thread.slot, None
         try:
             call = following.call(group, name, arguments[0] if is_sized and arguments else None) if following else None
+            if recorder.facts.groups.is_queued:
+                _note_own_timeout(keywords.get("opts", arguments[-1] if arguments else None))
         except hooks.MISFITS as error:
             debug.ignored(error)
         outer = slot.current if call is None else slot.enter(call.issuing)
@@ -148,6 +155,20 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
                 following.pending.clear()
             following.pending[id(work)] = call.waiting
         return work
+
+    return _as_native_method(hook, original)
+
+
+def _note_own_timeout(options: Any) -> None:
+    timeout = getattr(options, "timeout", None)
+    if timeout is not None and timeout.total_seconds() > recorder.facts.groups.wait_limit:
+        reader.queue.may_wait_longer = True
+
+
+def _noting_longer_wait(original: Callable[..., None]) -> Callable[..., None]:
+    def hook(*arguments: Any, **keywords: Any) -> None:
+        reader.queue.may_wait_longer = True
+        original(*arguments, **keywords)
 
     return _as_native_method(hook, original)
 
@@ -261,6 +282,9 @@ def _hook_collectives() -> None:
         hooks.watch(c10d, "_new_process_group_helper", _describe_new_group, _UNREAD)
     with debug.ignoring(*hooks.MISFITS):  # every way of making a group ends in this
         vars(c10d)["_register_process_group"] = _noting_new_group(c10d._register_process_group)
+    for owner in [found for found in vars(native).values() if isinstance(found, type)]:
+        if "_add_ephemeral_timeout" in vars(owner) and not hooks.is_hooked(vars(owner)["_add_ephemeral_timeout"]):
+            cast(Any, owner)._add_ephemeral_timeout = _noting_longer_wait(cast(Any, owner)._add_ephemeral_timeout)
     for module in ("torch._dynamo.trace_rules", "torch._dynamo.skipfiles"):  # or torch.compile would trace the hooks
         late_hooks.when_defined(module, "", "add", lambda rules: rules.add("hvdsafe"))
 

@@ -98,6 +98,7 @@ class GroupReader:
             self._stopping.set()
             threads.finishes(reading, 5.0)
             recorder.note_facts(queue=GpuQueue())
+            self.queue = torch_recorder.QueueReader()
 
     def keep_flight_recorder(self) -> None:
         torch_recorder.keep(self._queuing_backend or _HOST_BACKEND)
@@ -122,7 +123,7 @@ class GroupReader:
             recorder.note_facts(queue=queue)
 
     def _read_groups(self) -> Groups:
-        counts, limits, awaited, queuing = [], [], self._awaited_group(), {}
+        counts, limits, kinds, awaited, queuing = [], [], [], self._awaited_group(), {}
         with self.lock:
             if self._has_let_go:
                 return recorder.facts.groups
@@ -135,8 +136,9 @@ class GroupReader:
                     if found.is_queuing:
                         created_at = self._created_at.get(found.name, 0)
                         queuing[found.name] = torch_recorder.Group(found.label, found.ranks, found.timeout, created_at)
-                        self._queuing_backend = found.kind
+                        kinds.append(found.kind)
             self._queuing_groups = queuing
+            self._queuing_backend = max(kinds, key=lambda kind: kind.startswith("nccl"), default="")
             groups = Groups(
                 tuple(counts[:_MOST_GROUPS]), bool(queuing), min(limits, default=math.inf), max(limits, default=0.0)
             )
@@ -160,8 +162,8 @@ class _Backend(NamedTuple):
 
     @property
     def is_queuing(self) -> bool:
-        """The program may go on before a collective has finished. That is assumed of any backend but Gloo."""
-        return self.kind != _HOST_BACKEND
+        """The program may go on before a collective has finished. That is assumed of any unknown backend."""
+        return self.kind not in (_HOST_BACKEND, "mpi", "fake")
 
 
 def _groups() -> list[Any]:

@@ -34,7 +34,9 @@ Entry = Dict[str, Any]
 _NATIVE = "torch._C._distributed_c10d"
 _SIZE_VARIABLES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
 _ABORTING = ("1", "3")  # the values of TORCH_NCCL_ASYNC_ERROR_HANDLING that end the process
+# These two keep the calls within the room that the flight record has for them.
 _MOST_CALLS = 32
+_LONGEST_MEMBERS = 500
 _SHARE_OF_THE_GIL = 0.02  # with a very large recorder, the readings become rarer
 _TRANSFER = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _DTYPES = {
@@ -120,6 +122,7 @@ class QueueReader:
 
     def __init__(self) -> None:
         self.backward_line = ""  # DDP queues its collectives from a thread that has no Python frames
+        self.may_wait_longer = False  # the program has given some collective more time than its group has
         self._statuses: list[tuple[int, bool]] = []
         self._moved_at = self._due_at = NEVER
         self._queue = GpuQueue()
@@ -153,19 +156,22 @@ class QueueReader:
             if entry["process_group"][0] in groups
             and entry["time_created_ns"] >= groups[entry["process_group"][0]].created_at
         ]
+        pairs = telling_entries(entries)
         with probe.beside_captures():
-            calls = telling_calls(entries, groups, self.backward_line)
-        ends = [self._timeout_at(last, groups) for _, last in _with_last_of_batch(entries) if not _is_finished(last)]
-        first_end = (
-            min(ends, default=math.inf) if torch_starts.setting("ASYNC_ERROR_HANDLING", "3") in _ABORTING else math.inf
-        )
-        return GpuQueue(calls, is_drained=not ends, gives_up_at=first_end if first_end < math.inf else NEVER)
+            calls = tuple(call_of(entry, last, groups, self.backward_line) for entry, last in pairs)
+        ends = [self._timeout_of(last, groups) for _, last in pairs if not _is_finished(last)]
+        gives_up_at, timeout = min(ends, default=(math.inf, math.inf))
+        aborts = torch_starts.setting("ASYNC_ERROR_HANDLING", "3") in _ABORTING
+        if not aborts or self.may_wait_longer or math.isinf(timeout):
+            return GpuQueue(calls, is_drained=not ends)
+        return GpuQueue(calls, False, gives_up_at, timeout)
 
-    def _timeout_at(self, entry: Entry, groups: Mapping[str, Group]) -> float:
+    def _timeout_of(self, entry: Entry, groups: Mapping[str, Group]) -> tuple[float, float]:
+        """Returns when it passes, and its length."""
         limit = groups[entry["process_group"][0]].timeout
         queued_at: float = time.monotonic() - (time.time_ns() - entry["time_created_ns"]) / 1e9
         # That is by the wall clock, which may have been set since.
-        return min(max(queued_at, self._moved_at - limit / 2), self._moved_at) + limit
+        return min(max(queued_at, self._moved_at - limit / 2), self._moved_at) + limit, limit
 
 
 def _with_last_of_batch(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Entry]]:
@@ -182,17 +188,19 @@ def _is_finished(entry: Entry) -> bool:
     return bool(entry["retired"] or entry["state"] == "completed")
 
 
-def telling_calls(entries: Sequence[Entry], groups: Mapping[str, Group], backward_line: str) -> tuple[Call, ...]:
-    """Returns the last finished call and the oldest unfinished one of each group, in the order of the entries."""
-    chosen: dict[tuple[str, str, bool], tuple[Entry, Entry]] = {}
+def telling_entries(entries: Sequence[Entry]) -> list[tuple[Entry, Entry]]:
+    """Returns the last finished entry and the oldest unfinished one of each group, each with the last of its batch."""
+    finished: dict[tuple[str, str], tuple[Entry, Entry]] = {}
+    unfinished: dict[tuple[str, str], tuple[Entry, Entry]] = {}
     for entry, last in _with_last_of_batch(entries):
         # Each direction between two ranks has an order of its own.
-        key = (entry["process_group"][0], entry["profiling_name"] if entry["is_p2p"] else "", _is_finished(last))
-        if _is_finished(last) or key not in chosen:
-            chosen[key] = (entry, last)
-    kept = sorted(chosen.values(), key=lambda pair: (_is_finished(pair[1]), pair[0]["record_id"]))[:_MOST_CALLS]
-    kept.sort(key=lambda pair: pair[0]["record_id"])
-    return tuple(_call(entry, _state(last), groups[entry["process_group"][0]], backward_line) for entry, last in kept)
+        key = (entry["process_group"][0], entry["profiling_name"] if entry["is_p2p"] else "")
+        if _is_finished(last):
+            finished[key] = (entry, last)
+            unfinished.pop(key, None)  # a call that has raised an error is never retired
+        else:
+            unfinished.setdefault(key, (entry, last))
+    return sorted([*unfinished.values(), *finished.values()][:_MOST_CALLS], key=lambda pair: pair[0]["record_id"])
 
 
 def _state(entry: Entry) -> CallState:
@@ -201,7 +209,9 @@ def _state(entry: Entry) -> CallState:
     return {True: CallState.RUNNING, False: CallState.QUEUED, None: CallState.OPEN}[torch_starts.has_started(entry)]
 
 
-def _call(entry: Entry, state: CallState, group: Group, backward_line: str) -> Call:
+def call_of(entry: Entry, last_of_batch: Entry, groups: Mapping[str, Group], backward_line: str) -> Call:
+    group, state = groups[entry["process_group"][0]], _state(last_of_batch)
+    members = pack_ranks(group.ranks)
     title = entry["profiling_name"].partition(":")[2]
     kind = _plain_kind(title.partition(" ")[0])
     side = _SHARED_SIDE.get(kind, "input")
@@ -217,7 +227,8 @@ def _call(entry: Entry, state: CallState, group: Group, backward_line: str) -> C
     frames = [frame for frame in entry["frames"] if is_users(frame["filename"])] or entry["frames"][-1:]
     line = f"{os.path.basename(frames[0]['filename'])}:{frames[0]['line']}" if frames else backward_line
     call = Call(
-        group.label, pack_ranks(group.ranks), entry["collective_seq_id"], shorten(name, 80), shorten(line, 80), state,
+        group.label, members if len(members) <= _LONGEST_MEMBERS else "", entry["collective_seq_id"],
+        shorten(name, 80), shorten(line, 80), state,
         signature=f"{kind} {elements}", has_whole_signature=bool(elements) or kind == "barrier",
     )  # fmt: skip
     transfer = _TRANSFER.fullmatch(title)
@@ -226,7 +237,10 @@ def _call(entry: Entry, state: CallState, group: Group, backward_line: str) -> C
     ends = [group.ranks[int(position)] for position in transfer.groups()[1:]]
     sender, receiver = ends if kind == "send" else ends[::-1]
     return call._replace(
-        group=f"from rank {sender} to rank {receiver}", members=pack_ranks(ends), number=0, signature=elements
+        group=f"from rank {sender} to rank {receiver} in {group.label}",
+        members=pack_ranks(ends),
+        number=0,
+        signature=elements,
     )
 
 

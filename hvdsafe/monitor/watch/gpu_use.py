@@ -67,6 +67,7 @@ class GpuUse:
         self._question: Future[Devices | None] | None = None
         self._devices: tuple[str, ...] = ()
         self._troubled = ""
+        self._last_stall = NEVER
         self._latest: GpuSample | None = None
         self._is_over = False
         self._wanted, self._sampled = threading.Event(), threading.Event()
@@ -159,6 +160,12 @@ class GpuUse:
             memory = sample.memory_mib[0] if sample.memory_mib else 0
             advice = starvation.advice([usage for _, usage in self._window], memory)
             self.device = self.device._replace(gpu_advice=advice)
+
+    def sample_in_stall(self, stalled_since: float) -> None:
+        """Has the GPU sampled now. A rank with no known GPU is asked for one only once in each stall."""
+        if self._is_connected or stalled_since != self._last_stall:
+            self._last_stall = stalled_since
+            self.wake()
 
     def wake(self) -> None:
         self._wanted.set()

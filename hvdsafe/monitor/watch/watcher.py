@@ -139,7 +139,7 @@ class Watcher:
     def _note_gpu_work(self, now: float) -> None:
         stalled_since, worked_at = self.state.stalled_since, self.gpu.worked_at
         if now - stalled_since >= self._assignment().options.shortest_limit / 4:
-            self.gpu.wake()
+            self.gpu.sample_in_stall(stalled_since)
         if worked_at - SAMPLE_SECONDS > stalled_since and not self.tracker.pace.retrying:
             self.tracker.liveness_tracker.note_work(worked_at, Finding(Waiting.OPAQUE, FINISHING_KERNELS))
 
