@@ -17,7 +17,9 @@ def test_a_hung_kernel_on_an_old_driver_with_nvml_blocked(jobs, old_driver):
 
 
 def test_a_driver_that_never_answers_and_a_lost_gpu(jobs, new_driver):
-    report = assert_ended(jobs.run("gpu.hangs_in_a_kernel", 1, "wedged", env=on(new_driver, lost=1)), "gpu_error", [1])
+    report = assert_ended(
+        jobs.run("gpu.hangs_in_a_kernel", 1, "wedged", env=on(new_driver, lost=1)), "gpu_error", [0, 1]
+    )  # they share it
     assert "driver does not answer" in report["why"] and "GPU is lost" in report["next"]
 
 

@@ -35,7 +35,8 @@ def test_keras_fit_gives_what_model_fit_gives(jobs, part):
 
 
 def test_keras_fit_without_data_with_fillers_and_after_the_stop_signal(jobs):
-    outcome = jobs.run_program(VICTIMS / "keras_edges.py", timeout=20, stop_signal="SIGUSR1")
+    with jobs.launch(VICTIMS / "keras_edges.py", timeout=20, stop_signal="SIGUSR1") as job:
+        outcome = job.finish(2 * LIMIT)  # TensorFlow may sleep for up to a minute as it frees an iterator
     assert_survived(outcome, jobs)
     assert outcome.log.count("all edges hold") == 2
     assert outcome.log.count("there was no data for this epoch") == 2
