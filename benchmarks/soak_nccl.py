@@ -5,6 +5,7 @@ The seed decides everything. Half of the jobs are healthy. In a third of the oth
 
 import collections
 import random
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -56,9 +57,12 @@ def run(seed, library):
         with nccl.start(Jobs(Path(folder)), build.environment(Path(gpus)), env=env, **job._asdict()) as launch:
             await_event(launch)
             outcome = launch.finish(120, grace=15)
-    result = judge(job, outcome)
-    details = "" if result == "right" else f"\n{outcome.log[max(outcome.log.find('hvdsafe: ending'), 0) :][:6000]}"
-    print(f"seed {seed}: {job}: {result}{details}", flush=True)
+        result = judge(job, outcome)
+        told = f"seed {seed}: {job}: {result}"
+        if result != "right":
+            seen = re.findall(r".*no progress; (?!blocked).*", Jobs(Path(folder)).debug_log.read_text())
+            told += "\n".join(["", outcome.log[max(outcome.log.find("hvdsafe: ending"), 0) :][:6000], *seen[-40:]])
+    print(told, flush=True)
     return result
 
 

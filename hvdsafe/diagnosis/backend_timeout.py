@@ -35,8 +35,10 @@ def _gave_up(job: Job, state: RankState) -> bool:
     """Returns whether its backend's timeout has passed, in a job in which some rank has failed."""
     if Signature.BACKEND_TIMEOUT.is_in(state.trouble.failure_text) or was_aborted_for_waiting(state):
         return True
-    # The backend first aborts the collectives. The program then runs on with garbage, and may raise anything.
-    if state.trouble.failure is Failure.EXCEPTION and NEVER < state.queue.gives_up_at <= state.trouble.failed_at:
+    # The backend first aborts the collectives. The program then runs on with garbage, and may fail in any way.
+    has_crashed = certain.died_violently(state) and not certain.was_interrupted(state) and not state.failed
+    raised_at = state.trouble.failed_at if state.trouble.failure is Failure.EXCEPTION else NEVER
+    if NEVER < state.queue.gives_up_at <= (state.process.died_at if has_crashed else raised_at):
         return True
     # A program may catch the error and go on, so that counts only if the job then fails and a rank is still missing.
     has_caught_it = raised_in_its_last_collective(state) and Signature.BACKEND_TIMEOUT.is_in(state.trouble.last_error)

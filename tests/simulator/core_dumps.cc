@@ -1,4 +1,5 @@
-// The driver's core dumps. Their content is that of the file SIMULATED_DUMP, and SIMULATED_DUMP_IS says what goes wrong.
+// The driver's core dumps. Their content is that of the file SIMULATED_DUMP, and SIMULATED_DUMP_IS says what goes
+// wrong.
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -20,9 +21,12 @@ static std::string expanded(const char *name) {
     gethostname(host, sizeof host - 1);
     std::string path, pattern = variable(name);
     for (size_t at = 0; at < pattern.size(); at++) {
-        if (pattern[at] != '%') path += pattern[at];
-        else if (pattern[++at] == 'h') path += host;
-        else path += std::to_string(pattern[at] == 'p' ? getpid() : time(nullptr));
+        if (pattern[at] != '%')
+            path += pattern[at];
+        else if (pattern[++at] == 'h')
+            path += host;
+        else
+            path += std::to_string(pattern[at] == 'p' ? getpid() : time(nullptr));
     }
     return path;
 }

@@ -20,9 +20,15 @@ static auto &allocations = *new std::map<CUdeviceptr, size_t>;
 #define CHECK(call) \
     if (CUresult error = (call)) return error
 #define NEEDS_INIT CHECK(simulated_inits ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED)
-#define NEEDS_DEVICE NEEDS_INIT; CHECK(0 <= device && device < device_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE)
+#define NEEDS_DEVICE \
+    NEEDS_INIT;      \
+    CHECK(0 <= device && device < device_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE)
 #define NEEDS_CONTEXT CHECK(enter(__func__))
-#define LOCKED(expression) [&] { Locked locked(hardware_lock); return expression; }()
+#define LOCKED(expression)            \
+    [&] {                             \
+        Locked locked(hardware_lock); \
+        return expression;            \
+    }()
 
 static CUresult enter(const char *call) {
     NEEDS_INIT;
@@ -33,7 +39,8 @@ static CUresult enter(const char *call) {
 }
 
 static CUstream resolve(CUstream stream) {
-    return stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD ? stream : LOCKED(current->streams[0]);
+    return stream && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD ? stream
+                                                                                  : LOCKED(current->streams[0]);
 }
 
 template <class T, class Value>
@@ -65,24 +72,38 @@ CUresult cuDriverGetVersion(int *version) {
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
     switch (error) {
-#define NAME(code) case code: return give(name, #code)
+#define NAME(code) \
+    case code:     \
+        return give(name, #code)
         NAME(CUDA_ERROR_ILLEGAL_ADDRESS);
         NAME(CUDA_ERROR_OUT_OF_MEMORY);
         NAME(CUDA_ERROR_INVALID_CONTEXT);
         NAME(CUDA_ERROR_INVALID_HANDLE);
         NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         NAME(CUDA_ERROR_UNKNOWN);
-    default:
-        *name = nullptr;
-        return CUDA_ERROR_INVALID_VALUE;
+        default:
+            *name = nullptr;
+            return CUDA_ERROR_INVALID_VALUE;
     }
 }
 CUresult cuGetErrorString(CUresult error, const char **text) { return cuGetErrorName(error, text); }
 
-CUresult cuDeviceGetCount(int *count) { NEEDS_INIT; return give(count, device_count()); }
-CUresult cuDeviceGet(CUdevice *out, int device) { NEEDS_DEVICE; return give(out, device); }
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { NEEDS_DEVICE; return give(bytes, kMemory); }
-CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice) { NEEDS_DEVICE; return give(can, 0); }
+CUresult cuDeviceGetCount(int *count) {
+    NEEDS_INIT;
+    return give(count, device_count());
+}
+CUresult cuDeviceGet(CUdevice *out, int device) {
+    NEEDS_DEVICE;
+    return give(out, device);
+}
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    NEEDS_DEVICE;
+    return give(bytes, kMemory);
+}
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice) {
+    NEEDS_DEVICE;
+    return give(can, 0);
+}
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
     NEEDS_DEVICE;
@@ -106,7 +127,9 @@ CUresult cuDeviceGetPCIBusId(char *id, int length, CUdevice device) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     NEEDS_DEVICE;
     switch (attribute) {
-#define HAS(name, amount) case CU_DEVICE_ATTRIBUTE_##name: return give(value, amount)
+#define HAS(name, amount)            \
+    case CU_DEVICE_ATTRIBUTE_##name: \
+        return give(value, amount)
         HAS(COMPUTE_CAPABILITY_MAJOR, 8);
         HAS(MULTIPROCESSOR_COUNT, 108);
         HAS(WARP_SIZE, 32);
@@ -119,8 +142,8 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         HAS(MAX_GRID_DIM_X, 2147483647);
         HAS(MAX_GRID_DIM_Y, 65535);
         HAS(MAX_GRID_DIM_Z, 65535);
-    default:
-        return give(value, 0);
+        default:
+            return give(value, 0);
     }
 }
 
@@ -143,13 +166,22 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     return LOCKED(context_of(device)->references--) > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
 }
 
-CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned) { NEEDS_DEVICE; return CUDA_SUCCESS; }
-CUresult cuCtxGetCurrent(CUcontext *context) { NEEDS_INIT; return give(context, current); }
-CUresult cuCtxGetDevice(CUdevice *device) { return current ? give(device, current->ordinal) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice device, unsigned) {
+    NEEDS_DEVICE;
+    return CUDA_SUCCESS;
+}
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    NEEDS_INIT;
+    return give(context, current);
+}
+CUresult cuCtxGetDevice(CUdevice *device) {
+    return current ? give(device, current->ordinal) : CUDA_ERROR_INVALID_CONTEXT;
+}
 
 CUresult cuCtxSetCurrent(CUcontext context) {
     NEEDS_INIT;
-    if (context && (context < context_of(0) || context > context_of(device_count() - 1))) return CUDA_ERROR_INVALID_CONTEXT;
+    if (context && (context < context_of(0) || context > context_of(device_count() - 1)))
+        return CUDA_ERROR_INVALID_CONTEXT;
     return give(&current, context);
 }
 
@@ -163,7 +195,10 @@ CUresult cuCtxSynchronize() {
 
 // Memory.
 
-CUresult cuMemGetInfo(size_t *free, size_t *total) { NEEDS_CONTEXT; return give(free, kMemory), give(total, kMemory); }
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+    NEEDS_CONTEXT;
+    return give(free, kMemory), give(total, kMemory);
+}
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
     NEEDS_CONTEXT;
@@ -200,7 +235,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
     NEEDS_CONTEXT;
     auto *source = (const char *)from;
     auto staged = is_pageable(from) ? std::make_shared<std::vector<char>>(source, source + bytes) : nullptr;
-    CHECK(launch(resolve(stream), {[=] { return memmove((void *)to, staged ? staged->data() : source, bytes), true; }}));
+    CHECK(
+        launch(resolve(stream), {[=] { return memmove((void *)to, staged ? staged->data() : source, bytes), true; }}));
     return is_pageable(to) ? cuStreamSynchronize(stream) : CUDA_SUCCESS;
 }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
@@ -218,14 +254,21 @@ static CUresult fill(CUdeviceptr address, T value, size_t count, CUstream stream
     NEEDS_CONTEXT;
     return launch(resolve(stream), {[=] { return std::fill_n((T *)address, count, value), true; }});
 }
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream on) { return fill(to, value, count, on); }
-CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream on) { return fill(to, value, count, on); }
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream on) {
+    return fill(to, value, count, on);
+}
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream on) {
+    return fill(to, value, count, on);
+}
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t count) { return fill(to, value, count, nullptr); }
 CUresult cuMemsetD32(CUdeviceptr to, unsigned value, size_t count) { return fill(to, value, count, nullptr); }
 
 // Kernels that are loaded through the driver do nothing.
 
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { NEEDS_CONTEXT; return give(module, image); }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    NEEDS_CONTEXT;
+    return give(module, image);
+}
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *) { return give(function, module); }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
@@ -277,7 +320,8 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
     NEEDS_CONTEXT;
-    if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS)) return CUDA_ERROR_INVALID_VALUE;
+    if (flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS))
+        return CUDA_ERROR_INVALID_VALUE;
     return give(event, new CUevent_st{current});
 }
 
@@ -372,9 +416,12 @@ CUresult simulator::capture_of(CUstream stream, CUstreamCaptureStatus *status, u
     auto capture = LOCKED(resolve(stream)->capture);
     if (!capture) return give(status, CU_STREAM_CAPTURE_STATUS_NONE);
     give(id, capture->id);
-    return give(status, capture->is_invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE);
+    return give(status,
+                capture->is_invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE);
 }
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return capture_of(stream, status, nullptr); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    return capture_of(stream, status, nullptr);
+}
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
     for (const Task &task : ((CUgraph)graph)->tasks) CHECK(launch_task(stream, task));

@@ -30,7 +30,9 @@ void simulate_kernel(int device, int on_default_stream, int milliseconds) {
 }
 
 // These two go to the stream on which the framework launched its first kernel.
-void simulate_hung_compute_stream(int device) { launch(context_of(device)->compute_stream, kernel(3600, Load::kSpins)); }
+void simulate_hung_compute_stream(int device) {
+    launch(context_of(device)->compute_stream, kernel(3600, Load::kSpins));
+}
 
 void simulate_work(int device, int milliseconds) {
     launch(context_of(device)->compute_stream, kernel(milliseconds / 1000.0, Load::kWorks));

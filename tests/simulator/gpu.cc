@@ -141,9 +141,8 @@ static CUresult invalidate(CUresult error, Conflicts conflicts) {
 
 static CUresult check_use_of(CUstream used) {
     if (!is_default(used)) return CUDA_SUCCESS;
-    return invalidate(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, [&](CUstream stream) {
-        return stream->context == used->context && stream->is_blocking;
-    });
+    return invalidate(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                      [&](CUstream stream) { return stream->context == used->context && stream->is_blocking; });
 }
 
 CUresult launch(CUstream stream, Task task, Positions after) {

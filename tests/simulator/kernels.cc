@@ -26,13 +26,15 @@ static Task fill(size_t item_size, void **arguments) {
     return {[=] {
         if ((size_t)address < 4096) return fail(context, CUDA_ERROR_ILLEGAL_ADDRESS), true;
         // Large tensors are left alone, so that they take none of the host's memory.
-        for (int index = 0; index < std::min(count, 4096); index++) memcpy(address + index * item_size, value.data(), item_size);
+        for (int index = 0; index < std::min(count, 4096); index++)
+            memcpy(address + index * item_size, value.data(), item_size);
         return true;
     }};
 }
 
 static Task task_of(const void *function, void **arguments) {
-    static const std::map<char, size_t> size_of_mangled_type = {{'b', 1}, {'h', 1}, {'i', 4}, {'f', 4}, {'l', 8}, {'d', 8}};
+    static const std::map<char, size_t> size_of_mangled_type = {{'b', 1}, {'h', 1}, {'i', 4},
+                                                                {'f', 4}, {'l', 8}, {'d', 8}};
     Locked locked(hardware_lock);
     std::string name = names().count(function) ? names()[function] : "";
     if (name.find("spin_kernel") != name.npos) return kernel(*(long *)arguments[0] / kCyclesPerSecond, Load::kSpins);
@@ -89,7 +91,8 @@ cudaError_t __cudaPopCallConfiguration(dim3 *, dim3 *, size_t *, cudaStream_t *s
 
 cudaError_t __cudaGetKernel(const void **handle, const void *function) { return *handle = function, cudaSuccess; }
 
-cudaError_t __cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments, size_t,
+                               cudaStream_t stream) {
     return cudaLaunchKernel(function, grid, block, arguments, 0, stream);
 }
 
@@ -106,7 +109,9 @@ int cublasSetSmCountTarget() { return 0; }
 int cublasSgemm_v2(cudaStream_t *handle, int, int, int rows, int columns, int depth) {
     constexpr int execution_failed = 13;
     make_context_current();
-    return launch_task(*handle, kernel(1.0 * rows * columns * depth / kProductsPerSecond, Load::kWorks)) ? execution_failed : 0;
+    return launch_task(*handle, kernel(1.0 * rows * columns * depth / kProductsPerSecond, Load::kWorks))
+               ? execution_failed
+               : 0;
 }
 
 int cublasSgemmEx(cudaStream_t *handle, int, int, int rows, int columns, int depth) {

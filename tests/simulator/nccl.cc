@@ -148,9 +148,15 @@ ncclResult_t collective(ncclComm_t comm, cudaStream_t stream, Kind kind, size_t 
     return ncclGroupEnd();
 }
 
-auto for_all(const void *buffer) { return [=](int) { return buffer; }; }
-auto only_for(int rank, const void *buffer) { return [=](int peer) { return peer == rank ? (void *)buffer : nullptr; }; }
-auto in_parts(const void *buffer, size_t bytes) { return [=](int peer) { return (char *)buffer + peer * bytes; }; }
+auto for_all(const void *buffer) {
+    return [=](int) { return buffer; };
+}
+auto only_for(int rank, const void *buffer) {
+    return [=](int peer) { return peer == rank ? (void *)buffer : nullptr; };
+}
+auto in_parts(const void *buffer, size_t bytes) {
+    return [=](int peer) { return (char *)buffer + peer * bytes; };
+}
 
 size_t size_of(ncclDataType_t type) {
     if (type == ncclInt64 || type == ncclUint64 || type == ncclFloat64) return 8;
@@ -240,7 +246,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { return *size = comm->size, ncclSuccess; }
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { return *rank = comm->rank, ncclSuccess; }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { return *error = comm->error, ncclSuccess; }
-ncclResult_t ncclCommRegister(const ncclComm_t, void *buffer, size_t, void **handle) { return *handle = buffer, ncclSuccess; }
+ncclResult_t ncclCommRegister(const ncclComm_t, void *buffer, size_t, void **handle) {
+    return *handle = buffer, ncclSuccess;
+}
 ncclResult_t ncclCommDeregister(const ncclComm_t, void *) { return ncclSuccess; }
 const char *ncclGetLastError(ncclComm_t) { return ""; }
 
@@ -251,7 +259,8 @@ ncclResult_t ncclGroupStart() { return ++group_depth, ncclSuccess; }
 ncclResult_t ncclGroupEnd() {
     ncclResult_t result = ncclSuccess;
     if (--group_depth) return result;
-    for (auto &[place, transfers] : grouped) result = result ? result : launch_kernel(place.first, place.second, transfers);
+    for (auto &[place, transfers] : grouped)
+        result = result ? result : launch_kernel(place.first, place.second, transfers);
     grouped.clear();
     return result;
 }
@@ -281,7 +290,8 @@ ncclResult_t ncclBroadcast(const void *in, void *out, size_t count, ncclDataType
                       only_for(root, out));
 }
 
-ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
     return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
 }
 
@@ -297,7 +307,8 @@ ncclResult_t ncclAlltoAll(const void *in, void *out, size_t count, ncclDataType_
     return collective(comm, stream, kAllToAll, bytes, in_parts(in, bytes), in_parts(out, bytes));
 }
 
-ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclSend(const void *from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
     ncclGroupStart();
     add_send(comm, stream, kPeerToPeer, peer, from, count * size_of(type));
     return ncclGroupEnd();

@@ -1,14 +1,15 @@
 // NVML, against NVIDIA's nvml.h. It shows what the simulated GPUs do, as the files in SIMULATED_GPU_DIR have it.
 // Without that folder, one GPU is always busy, and a stranger and the process SIMULATED_RANK are on it.
 // Other SIMULATED_* variables play what no process causes, such as heat.
+#include <fcntl.h>
 #include <glob.h>
 #include <nvml.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <string>
 #include <vector>
 
@@ -29,14 +30,26 @@ struct nvmlEventSet_st {
 
 static bool is_initialised;
 
+// Through a memory map, since the real library reads no files, and a tracker that polls it must not seem to.
+static Activity load(const char *path) {
+    Activity activity = {};
+    int file = open(path, O_RDONLY);
+    if (lseek(file, 0, SEEK_END) == sizeof activity) {
+        void *mapped = mmap(nullptr, sizeof activity, PROT_READ, MAP_SHARED, file, 0);
+        memcpy(&activity, mapped, sizeof activity);
+        munmap(mapped, sizeof activity);
+    }
+    close(file);
+    return activity;
+}
+
 static std::vector<Activity> activities(nvmlDevice_t device) {
     std::vector<Activity> found;
     if (!getenv("SIMULATED_GPU_DIR")) return found;
     glob_t files;
     glob((getenv("SIMULATED_GPU_DIR") + std::string("/gpu-*")).c_str(), 0, nullptr, &files);
     for (size_t file = 0; file < files.gl_pathc; file++) {
-        Activity activity = {};
-        std::ifstream(files.gl_pathv[file]).read((char *)&activity, sizeof activity);
+        Activity activity = load(files.gl_pathv[file]);
         bool is_current = activity.is_lost || (activity.pid && kill(activity.pid, 0) == 0);
         if (activity.device == device->ordinal && is_current) found.push_back(activity);
     }
@@ -49,9 +62,13 @@ static bool is_lost(nvmlDevice_t device) {
     return setting("SIMULATED_LOST") || std::any_of(all.begin(), all.end(), [](auto &one) { return one.is_lost; });
 }
 
-#define NEEDS_INIT if (!is_initialised) return NVML_ERROR_UNINITIALIZED
-#define NEEDS_GPU NEEDS_INIT; if (is_lost(device)) return NVML_ERROR_GPU_IS_LOST
-#define UNDER_MIG(error) if (setting("SIMULATED_MIG")) return error
+#define NEEDS_INIT \
+    if (!is_initialised) return NVML_ERROR_UNINITIALIZED
+#define NEEDS_GPU \
+    NEEDS_INIT;   \
+    if (is_lost(device)) return NVML_ERROR_GPU_IS_LOST
+#define UNDER_MIG(error) \
+    if (setting("SIMULATED_MIG")) return error
 
 nvmlReturn_t nvmlInitWithFlags(unsigned) { return is_initialised = true, NVML_SUCCESS; }
 nvmlReturn_t nvmlInit() { return nvmlInitWithFlags(0); }
@@ -59,7 +76,10 @@ extern "C" nvmlReturn_t first_init() __asm__("nvmlInit");
 nvmlReturn_t first_init() { return nvmlInit(); }
 const char *nvmlErrorString(nvmlReturn_t) { return "simulated error"; }
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) { return *version = 13000, NVML_SUCCESS; }
-nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { NEEDS_INIT; return *count = device_count(), NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetCount(unsigned *count) {
+    NEEDS_INIT;
+    return *count = device_count(), NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) {
     NEEDS_INIT;
@@ -167,7 +187,10 @@ extern "C" nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t devi
 }
 #endif
 
-nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) { NEEDS_INIT; return *set = new nvmlEventSet_st{}, NVML_SUCCESS; }
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    NEEDS_INIT;
+    return *set = new nvmlEventSet_st{}, NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
     NEEDS_GPU;

@@ -60,9 +60,15 @@ cudaError_t cudaGetDevice(int *device) {
 cudaError_t cudaGetDeviceCount(int *count) { return ON_DEVICE(cuDeviceGetCount(count)); }
 cudaError_t cudaDriverGetVersion(int *version) { return noted(cuDriverGetVersion(version)); }
 cudaError_t cudaRuntimeGetVersion(int *version) { return *version = CUDART_VERSION, cudaSuccess; }
-cudaError_t cudaDeviceGetPCIBusId(char *id, int size, int device) { return ON_DEVICE(cuDeviceGetPCIBusId(id, size, device)); }
-cudaError_t cudaDeviceCanAccessPeer(int *can, int one, int other) { return ON_DEVICE(cuDeviceCanAccessPeer(can, one, other)); }
-cudaError_t cudaDeviceGetStreamPriorityRange(int *low, int *high) { return noted(cuCtxGetStreamPriorityRange(low, high)); }
+cudaError_t cudaDeviceGetPCIBusId(char *id, int size, int device) {
+    return ON_DEVICE(cuDeviceGetPCIBusId(id, size, device));
+}
+cudaError_t cudaDeviceCanAccessPeer(int *can, int one, int other) {
+    return ON_DEVICE(cuDeviceCanAccessPeer(can, one, other));
+}
+cudaError_t cudaDeviceGetStreamPriorityRange(int *low, int *high) {
+    return noted(cuCtxGetStreamPriorityRange(low, high));
+}
 cudaError_t cudaDeviceSynchronize() { return IN_CONTEXT(cuCtxSynchronize()); }
 
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device) {
@@ -117,7 +123,9 @@ cudaError_t cudaFree(void *address) { return IN_CONTEXT(cuMemFree((CUdeviceptr)a
 cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned) { return cudaMalloc(address, bytes); }
 cudaError_t cudaMallocHost(void **address, size_t bytes) { return cudaMalloc(address, bytes); }
 cudaError_t cudaFreeHost(void *address) { return cudaFree(address); }
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *) { return *attributes = {}, cudaSuccess; }
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *) {
+    return *attributes = {}, cudaSuccess;
+}
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
     return IN_CONTEXT(cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, bytes, stream));
@@ -135,8 +143,12 @@ cudaError_t cudaMemset(void *to, int value, size_t bytes) { return cudaMemsetAsy
 
 // Streams and events.
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) { return IN_CONTEXT(cuStreamCreate(stream, flags)); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int) { return cudaStreamCreateWithFlags(out, flags); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+    return IN_CONTEXT(cuStreamCreate(stream, flags));
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int) {
+    return cudaStreamCreateWithFlags(out, flags);
+}
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cudaStreamCreateWithFlags(stream, cudaStreamDefault); }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return noted(cuStreamDestroy(stream)); }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int *priority) { return *priority = 0, cudaSuccess; }
@@ -147,11 +159,15 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     return IN_CONTEXT(cuStreamWaitEvent(stream, event, flags));
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return IN_CONTEXT(cuEventCreate(event, flags)); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    return IN_CONTEXT(cuEventCreate(event, flags));
+}
 cudaError_t cudaEventCreate(cudaEvent_t *event) { return cudaEventCreateWithFlags(event, cudaEventDefault); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return noted(cuEventDestroy(event)); }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return IN_CONTEXT(cuEventRecord(event, stream)); }
-cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) { return cudaEventRecord(event, stream); }
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+    return cudaEventRecord(event, stream);
+}
 cudaError_t cudaEventQuery(cudaEvent_t event) { return noted(cuEventQuery(event)); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return noted(cuEventSynchronize(event)); }
 
@@ -169,7 +185,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     return IN_CONTEXT(cuStreamBeginCapture(stream, (CUstreamCaptureMode)mode));
 }
 
-cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) { return IN_CONTEXT(cuStreamEndCapture(stream, graph)); }
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+    return IN_CONTEXT(cuStreamEndCapture(stream, graph));
+}
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus *status) {
     return IN_CONTEXT(cuStreamIsCapturing(stream, (CUstreamCaptureStatus *)status));
@@ -195,8 +213,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
     return cudaGraphInstantiate(executable, graph, flags);
 }
 
-cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *, size_t *count) { return *count = graph->tasks.size(), cudaSuccess; }
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return IN_CONTEXT(cuGraphLaunch(graph, stream)); }
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *, size_t *count) {
+    return *count = graph->tasks.size(), cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+    return IN_CONTEXT(cuGraphLaunch(graph, stream));
+}
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) { return delete graph, cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph) { return delete (CUgraph)graph, cudaSuccess; }
 

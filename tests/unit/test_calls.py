@@ -55,7 +55,9 @@ def test_the_rank_is_named_wherever_the_programs_have_run_to(data, size, fault, 
     states[culprit] = queued if fault == "kernel" else member(culprit)
     for rank in data.draw(st.sets(st.integers(0, size - 1), min_size=1)) if is_pytorch_first else ():
         if states[rank].queue.calls:
-            states[rank] = changed(states[rank], died_at=600.0, status=-6, gives_up_at=590.0)
+            states[rank] = changed(
+                states[rank], died_at=600.0, status=data.draw(st.sampled_from([-6, -11])), gives_up_at=590.0
+            )
     outcome, lines = judged(states, {} if fault == "host" or states[culprit].dead else {culprit: HUNG})
     assert outcome == (Cause.STUCK if fault == "host" else Cause.GPU_HANG, (culprit,))
     assert fault == "host" or ("has finished all_reduce of float32[2] (collective 7" in lines["why"])
