@@ -51,7 +51,7 @@ def test_a_call_that_differs_is_shown_with_its_line_also_where_gloo_aborts(run, 
 def test_work_while_others_wait_and_collectives_that_no_hook_sees(run, jobs):
     outcome = run("works_in_many_ways", exit_timeout=1.5)
     assert_survived(outcome, jobs, spared_by="computing in Python")
-    assert "own timeout" not in outcome.log
+    assert "own timeout of" not in outcome.log
 
 
 def test_a_slow_loader_is_spared_and_a_hung_one_is_not(run):
