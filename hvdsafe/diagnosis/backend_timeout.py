@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import signal
 
-from hvdsafe.diagnosis import certain, deadlines
+from hvdsafe.diagnosis import calls, certain, deadlines
 from hvdsafe.diagnosis.blame import raised_in_its_last_collective
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.signatures import Signature
-from hvdsafe.model.state import LONGEST_ABORT, NEVER, Failure, Phase, Process, RankState
+from hvdsafe.model.state import LONGEST_ABORT, NEVER, CallState, Failure, Phase, Process, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import name_ranks
 
@@ -59,11 +59,15 @@ def gave_up_waiting(job: Job) -> Verdict | None:
     # The launcher answers the first death with SIGTERM for the rest.
     struck = {state.rank for state in job.states if state.dead and certain.was_interrupted(state)}
     why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}"
-    if all(state.queue.unfinished for state in quitters):
+    are_starts_known = not any(state.queue.having(CallState.OPEN) for state in job.states)
+    if are_starts_known and all(state.queue.unfinished for state in quitters):
         # It also passes on a rank whose own GPU hangs, so the job is judged as it was just before.
         job = _with_ranks_alive(job, struck | waiters)
         waited = min(state.groups.wait_limit for state in quitters)
         return deadlines.blame_for_deadline(job, job.states, why, waited)
+    mismatch = calls.decide(job)
+    if mismatch is not None and mismatch.cause is Cause.MISMATCH:
+        return mismatch._replace(why=f"{why}; {mismatch.why}", final=True)
     job = _with_ranks_alive(job, struck)
     others = [state for state in job.states if state.rank not in waiters]
     verdict = _blame_missing(job, quitters, others, f"{why}, which only waited")
@@ -90,7 +94,8 @@ def _blame_missing(job: Job, quitters: list[RankState], others: list[RankState],
     if any(state.phase is Phase.LOADING or not state.pid for state in missing) and quitters[0].pace.starting:
         return deadlines.blame_start(job, why)
     is_plain = behind or any(state.stopped or job.is_lost(state) for state in missing)
-    if any(map(was_aborted_for_waiting, quitters)) and not is_plain:
+    may_be_the_culprit = any(was_aborted_for_waiting(state) or state.queue.unfinished for state in quitters)
+    if may_be_the_culprit and not is_plain:
         why = f"the process group's own timeout passed on {name_ranks(ranks_of(quitters))}, and no rank is behind"
         return Verdict(Cause.UNKNOWN, (), why, suspects=ranks_of(job.states))
     if not missing:

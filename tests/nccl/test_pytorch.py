@@ -42,13 +42,13 @@ def test_a_hung_kernel_while_the_program_has_run_ahead(run, first):
 
 
 def test_torchfrtrace_reads_the_recorders(run):
-    command = shutil.which("torchfrtrace", path=Path(sys.executable).parent) or pytest.skip("needs torchfrtrace")
+    command = Path(sys.executable).with_name("torchfrtrace")
+    if subprocess.run([command, "--help"], capture_output=True, timeout=LIMIT).returncode:
+        pytest.skip("this PyTorch's wheel lacks the code of torchfrtrace")
     outcome = run("other_size")
     folder = nccl.assert_right(outcome, "other_size")["ranks"][1]["backend_records"]
     assert f"torchfrtrace {folder}" in outcome.log
     analysis = subprocess.run([command, folder], capture_output=True, text=True, timeout=LIMIT)
-    if "tabulate" in analysis.stderr and analysis.returncode:
-        pytest.skip("torchfrtrace needs tabulate")
     assert "Culprit rank 1" in analysis.stderr, analysis
 
 

@@ -75,6 +75,12 @@ def test_where_no_gpu_is_seen_to_wait_none_is_blamed(how):
     assert judged([member(rank, call(how)) for rank in range(3)])[0] == (Cause.UNKNOWN, ())
 
 
+def test_without_starts_the_group_s_timeout_convicts_no_rank_that_is_level():
+    raised = {"failure": Failure.EXCEPTION, "failure_text": "aborted", "failed_at": 600.0, "gives_up_at": 599.0}
+    states = [member(0, call(OPEN), **raised), member(1, call(OPEN)), member(2, call(OPEN))]
+    assert judged(states)[0] == (Cause.UNKNOWN, ())
+
+
 @pytest.mark.parametrize("how", [RUNNING, OPEN])
 def test_the_minority_of_a_mismatch_is_named_with_both_calls(how):
     odd = call(how, name="broadcast of int64[3]")

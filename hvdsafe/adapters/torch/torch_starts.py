@@ -10,6 +10,7 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Collection
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
@@ -43,12 +44,12 @@ def is_on(name: str, default: bool) -> bool:
     return setting(name, str(default)).lower() not in ("0", "n", "no", "f", "false")
 
 
-def note_starts(group: Any, backends: dict[str, Any]) -> None:
+def note_starts(group: Any, backends: Collection[str]) -> None:
     """Does so from now on, unless the user has turned timing off."""
     if not is_on("ENABLE_TIMING", default=True):
         return
     if TIMED_BACKEND in backends:
-        backends[TIMED_BACKEND]._enable_collectives_timing()
+        group._enable_collectives_timing()
         _timed_groups.add(group.group_name)
     driver = Driver.loaded()
     if driver is not None and any(name in backends for name in MARKED_BACKENDS):
