@@ -9,6 +9,7 @@ from hvdsafe.diagnosis.blame import blame, blame_mismatch
 from hvdsafe.diagnosis.certain import blame_early_exit, died_violently, exit_status
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
+from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import ENTERING_CALLS, FINISHING_KERNELS, NEVER, Doing, Phase, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do, unpack_ranks
@@ -99,8 +100,10 @@ def _own_quiet_limit(job: Job) -> tuple[float, str]:
             for state in job.present
         ):
             return math.inf, ""
-        seconds = max(job.limits.exit_timeout, *(state.limit.pause for state in job.states if not state.dead), 0.0)
-        return seconds, f"exit_timeout is {duration(job.limits.exit_timeout)}"
+        pause = max((state.limit.pause for state in job.states if not state.dead), default=0.0)
+        if pause > job.limits.exit_timeout:
+            return pause, Term.FRAMEWORK_PAUSE.text.format(seconds=duration(pause))
+        return job.limits.exit_timeout, f"exit_timeout is {duration(job.limits.exit_timeout)}"
     if any(state.stopped for state in job.present) and not any(state.pace.starting for state in job.present):
         return job.limits.timeout, f"timeout is {duration(job.limits.timeout)}"
     awaited = job.having(Role.ON_ITS_OWN, Role.UNDECIDED) or job.present

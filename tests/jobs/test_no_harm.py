@@ -6,6 +6,7 @@ import pytest
 
 from tests.jobs.harness import (
     LIMIT,
+    TIMEOUT,
     assert_ended,
     assert_finished,
     assert_survived,
@@ -101,6 +102,11 @@ def test_our_own_thread_is_shown_when_it_holds_the_gil(jobs):
 
 def test_tensorflow_s_sleep_at_the_end_of_an_iterator_is_no_hang(jobs):
     assert_survived(jobs.run("harmed.pauses_as_an_iterator_is_freed", on="tensorflow"), jobs)
+
+
+def test_tensorflow_s_sleep_at_exit_may_be_longer_than_the_iterator_s_age_as_the_program_ends(jobs):
+    outcome = jobs.run("harmed.pauses_as_python_frees_a_young_iterator", on="tensorflow", exit_timeout=TIMEOUT)
+    assert_survived(outcome, jobs)
 
 
 def test_no_signal_s_byte_lands_in_a_file_after_the_program_has_closed_all_descriptors(jobs):

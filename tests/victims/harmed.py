@@ -162,6 +162,22 @@ def pauses_as_an_iterator_is_freed():
     train()
 
 
+class SleepsWhenFreed:
+    def __init__(self, iterator):
+        self.iterator = iterator
+
+    def __del__(self, sleep=time.sleep, seconds=LONG):
+        sleep(seconds)
+
+
+def pauses_as_python_frees_a_young_iterator():
+    import tensorflow as tf
+
+    common.init()
+    train()
+    os.kept = SleepsWhenFreed(iter(tf.data.Dataset.range(10)))
+
+
 def closes_all_descriptors():
     signal.signal(signal.SIGUSR1, lambda *_: None)
     os.closerange(3, 256)

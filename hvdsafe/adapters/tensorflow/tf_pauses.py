@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 from hvdsafe.adapters.late_hooks import Place
+from hvdsafe.model.state import Phase
 from hvdsafe.record.writer import recorder
 
 _LONGEST_SLEEP = 60.0
@@ -18,7 +19,9 @@ _made_at: weakref.WeakKeyDictionary[Any, dict[object, float]] = weakref.WeakKeyD
 
 
 def _note_freeing(made_at: float) -> None:
-    recorder.note_pause(min(time.monotonic() - made_at, _LONGEST_SLEEP))
+    # At exit, this runs long before Python frees the iterator, which grows older meanwhile.
+    is_exiting = recorder.facts.phase >= Phase.EXITING
+    recorder.note_pause(_LONGEST_SLEEP if is_exiting else min(time.monotonic() - made_at, _LONGEST_SLEEP))
 
 
 def _note_iterator(iterator: Any, dataset: Any = None, *_: Any, **__: Any) -> None:
