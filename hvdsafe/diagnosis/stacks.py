@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import itertools
-import os
 import re
 from collections.abc import Mapping, Sequence
 
 from hvdsafe.model.evidence import NO_EVIDENCE, Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
-from hvdsafe.model.frames import is_users
+from hvdsafe.model.frames import file_and_line, is_users
 from hvdsafe.model.signatures import Signature
 from hvdsafe.util.text import ranks_do
 
@@ -80,7 +79,7 @@ def lines_of(ranks: Sequence[int], evidence: Mapping[int, Evidence]) -> str:
         found = evidence.get(rank, NO_EVIDENCE)
         frames = [frame for frame in found.traceback or found.main_frames if is_users(frame.file)]
         if frames:
-            by_line[f"{os.path.basename(frames[-1].file)}:{frames[-1].line}"].append(rank)
+            by_line[file_and_line(frames[-1].file, frames[-1].line)].append(rank)
     return "".join(f"; {ranks_do(same, 'is', 'are')} at {line}" for line, same in list(by_line.items())[:_LINES_TOLD])
 
 

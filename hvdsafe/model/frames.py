@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from hvdsafe.model.signatures import Signature
@@ -22,3 +23,8 @@ def is_users(file: str) -> bool:
 
 def is_ours(file: str) -> bool:
     return bool(_OUR_PATH.search(file))
+
+
+def file_and_line(file: str, line: int) -> str:
+    """Returns a place as messages name it, such as train.py:41."""
+    return f"{os.path.basename(file)}:{line}"

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 
 from hvdsafe.diagnosis import stacks
 from hvdsafe.diagnosis.roles import describe, how_far
 from hvdsafe.model.evidence import NO_EVIDENCE, Blocker, Child, Evidence, NativeThread, PythonFrame
-from hvdsafe.model.frames import is_ours, is_users
+from hvdsafe.model.frames import file_and_line, is_ours, is_users
 from hvdsafe.model.state import Doing, Phase, RankState
 from hvdsafe.util.text import shorten, step_duration
 
@@ -65,7 +64,7 @@ def _other_child(found: Evidence, hung: Child | None) -> str:
 
 
 def _line(frame: PythonFrame | None) -> str:
-    return f"{os.path.basename(frame.file)}:{frame.line} in {frame.function}" if frame else ""
+    return f"{file_and_line(frame.file, frame.line)} in {frame.function}" if frame else ""
 
 
 def _telling_frame(frames: Sequence[PythonFrame]) -> PythonFrame | None:

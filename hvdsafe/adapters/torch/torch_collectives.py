@@ -14,7 +14,7 @@ from typing import Any, Callable, NamedTuple, cast
 from hvdsafe.adapters import hooks, late_hooks, positions
 from hvdsafe.adapters.torch import torch, torch_groups
 from hvdsafe.adapters.torch.torch_groups import C10D, reader
-from hvdsafe.model.frames import is_users
+from hvdsafe.model.frames import file_and_line, is_users
 from hvdsafe.model.state import Doing
 from hvdsafe.options import Options
 from hvdsafe.record import layout
@@ -225,7 +225,7 @@ _is_users = functools.lru_cache(maxsize=None)(is_users)
 def _users_line() -> str:
     for frame in threads.outwards(sys._getframe(1)):
         if _is_users(frame.f_code.co_filename):
-            return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+            return file_and_line(frame.f_code.co_filename, frame.f_lineno)
     return ""
 
 

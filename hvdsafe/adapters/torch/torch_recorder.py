@@ -23,7 +23,7 @@ from typing import Any, Dict, NamedTuple
 
 from hvdsafe.adapters.torch import torch_starts
 from hvdsafe.gpu.probe import probe
-from hvdsafe.model.frames import is_users
+from hvdsafe.model.frames import file_and_line, is_users
 from hvdsafe.model.state import LONGEST_ABORT, NEVER, Call, CallState, GpuQueue
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import debug
@@ -225,7 +225,7 @@ def call_of(entry: Entry, last_of_batch: Entry, groups: Mapping[str, Group], bac
         else ""
     )
     frames = [frame for frame in entry["frames"] if is_users(frame["filename"])] or entry["frames"][-1:]
-    line = f"{os.path.basename(frames[0]['filename'])}:{frames[0]['line']}" if frames else backward_line
+    line = file_and_line(frames[0]["filename"], frames[0]["line"]) if frames else backward_line
     call = Call(
         group.label, members if len(members) <= _LONGEST_MEMBERS else "", entry["collective_seq_id"],
         shorten(name, 80), shorten(line, 80), state,
