@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.state import Call, CallState, RankState
+from hvdsafe.model.state import Call, CallState, Doing, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do, unpack_ranks
 
@@ -56,7 +56,8 @@ def _failed_transfer(job: Job, unfinished: Sequence[dict[int, Call]]) -> Verdict
             return None
         if not missing:
             stalled.append((call, members))
-    if not stalled:
+    # Shutting down stops the backend's bookkeeping, so the call may have finished since.
+    if not stalled or any(state.work.doing is Doing.SHUTDOWN for state in job.states):
         return None
     why = f"{name_ranks(stalled[0][1])} have all started {stalled[0][0].text}, and it does not finish"
     suspects = tuple(sorted({rank for _, ranks in stalled for rank in ranks}))

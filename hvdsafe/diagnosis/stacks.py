@@ -66,8 +66,9 @@ def is_in_gpu_call(evidence: Evidence) -> bool:
 def calls_driver_from_network_library(evidence: Evidence) -> bool:
     for thread in evidence.native:
         libraries = [frame.library for frame in thread.frames]
-        inner = itertools.dropwhile(lambda library: not Signature.NETWORK_LIBRARY.is_in(library), libraries)
-        if any(map(Signature.GPU_LIBRARY.is_in, inner)):
+        # Only the way in counts. Once inside, libraries run each other's copies of inline functions.
+        callers = list(itertools.takewhile(lambda library: not Signature.GPU_LIBRARY.is_in(library), libraries))
+        if callers != libraries and any(map(Signature.NETWORK_LIBRARY.is_in, callers)):
             return True
     return False
 

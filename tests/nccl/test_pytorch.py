@@ -161,9 +161,15 @@ def test_a_kernel_that_hangs_beside_a_replayed_collective_convicts_no_gpu(run):
 
 @slow
 def test_a_program_that_runs_ahead_to_its_end(run):
-    nccl.assert_right(
-        run("hung_kernel", ahead=1000, env={"VICTIM_STEPS": "2", "VICTIM_SKIPS_BARRIER": "1"}), "hung_kernel"
-    )
+    outcome = run("hung_kernel", ahead=1000, env={"VICTIM_STEPS": "2", "VICTIM_ENDS": "once the stall is recorded"})
+    nccl.assert_right(outcome, "hung_kernel")
+
+
+@slow
+@either_first
+def test_a_recorder_that_has_stopped_with_its_group_blames_nothing_else(run, first):
+    (report,) = run("hung_kernel", ahead=1000, first=first, env={"VICTIM_STEPS": "2", "VICTIM_ENDS": "at once"}).reports
+    assert (report["cause"], report["culprits"]) in (("gpu_hang", [1]), ("exit_timeout", []), ("unknown", []))
 
 
 @slow

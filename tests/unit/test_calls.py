@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdsafe.adapters.torch.torch_recorder import Group, call_of, telling_entries
-from hvdsafe.diagnosis import deadlines, warnings
+from hvdsafe.diagnosis import calls, deadlines, stacks, warnings
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.model.causes import Cause
-from hvdsafe.model.evidence import Evidence, LastWords
+from hvdsafe.model.evidence import Evidence, LastWords, NativeFrame, NativeThread
 from hvdsafe.model.signatures import Signature
-from hvdsafe.model.state import FINISHING_KERNELS, Call, CallState, Count, Failure
+from hvdsafe.model.state import FINISHING_KERNELS, Call, CallState, Count, Doing, Failure
 from hvdsafe.report import headline
 from tests.unit.states import LIMITS, at_work, changed, state, verdict_on
 from tests.unit.test_gpus import HUNG, IDLE, SILENT
@@ -225,3 +225,22 @@ def test_the_recorder_gives_the_last_finished_and_the_oldest_unfinished_call():
         (RUNNING, "barrier (collective 3 of the pair) at train.py:7"),
         (OPEN, "recv of bfloat16[3] from rank 6 to rank 4 in the pair at train.py:7"),  # timing is off
     ]
+
+
+def test_a_call_that_was_running_as_the_ranks_began_to_shut_down_is_not_blamed_on_the_network():
+    states = [member(rank, call(RUNNING)) for rank in range(3)]
+    assert calls.decide(Job(600, states, LIMITS)).cause is Cause.NETWORK
+    assert calls.decide(Job(600, [changed(each, doing=Doing.SHUTDOWN) for each in states], LIMITS)) is None
+
+
+@pytest.mark.parametrize(
+    ("libraries", "expected"),
+    [
+        ("libtorch.so libnccl.so.2 libcuda.so.1 libc.so.6", True),
+        ("libtorch.so libnccl.so.2 libc.so.6", False),
+        ("libtorch.so libcuda.so.1 libnccl.so.2 libcuda.so.1", False),
+    ],
+)
+def test_only_the_way_into_the_driver_shows_who_has_called_it(libraries, expected):
+    thread = NativeThread("python", True, 1, tuple(NativeFrame("f", library) for library in libraries.split()))
+    assert stacks.calls_driver_from_network_library(Evidence(native=(thread,))) == expected

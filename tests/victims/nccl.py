@@ -13,6 +13,7 @@ from common import LONG, main, rank, tell, touch, wait_for
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute
+from hvdsafe.record.writer import recorder
 
 if os.environ.get("VICTIM_SHARES_ONE_GPU"):  # NCCL refuses that only to ranks of one host
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo")
@@ -25,6 +26,7 @@ GROUP_TIMEOUT = datetime.timedelta(seconds=float(os.environ.get("VICTIM_GROUP_TI
 HUNG_CYCLES = int(float(os.environ["VICTIM_HUNG_CYCLES"]))
 EVENT_STEP = 12  # in its first ten steps, DDP waits for the GPU to time itself
 STEPS = int(os.environ.get("VICTIM_STEPS", 400))
+ENDS = os.environ.get("VICTIM_ENDS", "after a barrier")
 
 
 def ones(*size, **settings):
@@ -243,8 +245,10 @@ def trains(event, on, style, ahead, companions=""):
         if number % int(ahead) == int(ahead) - 1:
             batch[0, 0].item()
     del step  # a graph with collectives must go before its group
-    if not os.environ.get("VICTIM_SKIPS_BARRIER"):
+    if ENDS == "after a barrier":
         dist.barrier()
+    while ENDS == "once the stall is recorded" and not recorder.facts.queue.calls:
+        time.sleep(0.01)
     if happens("hung_destruction"):
         simulator().simulate_blocking(b"cuMemFree")
     dist.destroy_process_group()
