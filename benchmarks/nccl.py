@@ -13,20 +13,19 @@ from tests.jobs.harness import LIMIT, Jobs
 from tests.nccl import jobs as nccl
 from tests.simulator import build
 
-ROUNDS = 5
 EVENTS = ("hung_kernel", "loader", "extra_collective", "other_size", "other_order", "silent_network", "network_error")
 
 
 def overhead():
-    heading("a step of DDP with two collectives", "without hvdsafe", "hvdsafe adds")
+    heading("a step of DDP with two collectives", "without the hooks", "the hooks add")
     with tempfile.TemporaryDirectory() as folder:
         variables = [f"{name}={value}" for name, value in build.environment(Path(folder)).items()]
         command = [*local_torchrun(1)[1:], "env", *variables, sys.executable, "-m", "benchmarks.nccl_training"]
         for kind in ("plain", "graphs"):
-            pairs = [(result_of(*command, kind), result_of(*command, f"{kind}+hvdsafe")) for _ in range(ROUNDS)]
-            added = sorted(1e6 * (protected - plain) for plain, protected in pairs)
+            pairs = result_of(*command, kind)
+            low, middle, high = statistics.quantiles(1e6 * (protected - plain) for plain, protected in pairs)
             usual = 1e6 * statistics.median(plain for plain, _ in pairs)
-            row(kind, f"{usual:.0f} us", f"{statistics.median(added):.0f} us ({added[0]:.0f} to {added[-1]:.0f})")
+            row(kind, f"{usual:.0f} us", f"{middle:.0f} us ({low:.0f} to {high:.0f})")
 
 
 def run(event, folder, **settings):

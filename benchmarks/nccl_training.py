@@ -1,6 +1,7 @@
 """The host's time for a step of DDP on NCCL: `python -m benchmarks.nccl_training KIND`, under torchrun.
 
-KIND is "plain", "graphs" for steps that each capture and replay a CUDA graph, or either with "+hvdsafe".
+KIND is "plain", or "graphs" for steps that each capture and replay a CUDA graph. The machine's speed varies by more
+than hvdsafe adds, so blocks of steps with and without the hooks take turns in one process.
 """
 
 import json
@@ -11,21 +12,22 @@ import time
 import torch
 import torch.distributed as dist
 
-import hvdsafe
+from benchmarks.ddp_training import Switch
+from hvdsafe.adapters.torch import torch_starts
 
-WARM_UP, STEPS = 100, 1500
+WARM_UP, BLOCK, PAIRS = 1200, 10, 100  # the warm-up fills the flight recorder
 
 
 def main(kind):
     torch.cuda.set_device(0)
     dist.init_process_group("nccl")
-    if kind.endswith("+hvdsafe"):
-        hvdsafe.init()
+    switch, group = Switch(), dist.group.WORLD
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64, bias=False).cuda())
-    batch, seconds = torch.ones(4, 64, device="cuda"), []
-    for _ in range(WARM_UP + STEPS):
+    batch = torch.ones(4, 64, device="cuda")
+
+    def step():
         began = time.perf_counter()
-        if kind.startswith("graphs"):
+        if kind == "graphs":
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # or PyTorch's watchdog would break it
                 batch.add_(1)
@@ -33,10 +35,22 @@ def main(kind):
         loss = model(batch).sum()
         loss.backward()
         dist.all_reduce(loss.detach())
-        seconds.append(time.perf_counter() - began)
+        seconds = time.perf_counter() - began
         torch.cuda.synchronize()
         time.sleep(0.005)  # so that the caches are as cold as after a real step
-    print("RESULT", json.dumps(statistics.median(seconds[WARM_UP:])), flush=True)
+        return seconds
+
+    def usual_step(is_on):
+        switch.set(is_on)
+        if is_on:
+            torch_starts.note_starts(group, torch_starts.MARKED_BACKENDS)
+        else:
+            group.unregister_pre_hook(torch_starts._HOOK_ID)
+        return statistics.median(step() for _ in range(BLOCK))
+
+    for _ in range(WARM_UP):
+        step()
+    print("RESULT", json.dumps([(usual_step(False), usual_step(True)) for _ in range(PAIRS)]), flush=True)
     dist.destroy_process_group()
 
 
