@@ -146,5 +146,8 @@ def describe(state: RankState) -> str:
         return "exit handlers or remaining threads"
     if state.work.section:
         return f'section "{state.work.section}"'
-    spins_beside_a_busy_gpu = state.liveness.spins and state.device.gpu_use == 100
-    return "a wait for the GPU" if state.queue.unfinished or spins_beside_a_busy_gpu else "Python code"
+    return "a wait for the GPU" if may_wait_for_gpu(state) else "Python code"
+
+
+def may_wait_for_gpu(state: RankState) -> bool:
+    return bool(state.queue.unfinished) or (state.liveness.spins and state.device.gpu_use == 100)

@@ -6,7 +6,7 @@ import enum
 from collections import defaultdict
 
 from hvdsafe.diagnosis import deadlines
-from hvdsafe.diagnosis.roles import Job, Role, describe
+from hvdsafe.diagnosis.roles import Job, Role, describe, may_wait_for_gpu
 from hvdsafe.model.state import Phase
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do
@@ -107,7 +107,8 @@ def backend_timeout_warnings(job: Job) -> dict[Notice, str]:
 
 def _is_at_work(job: Job, within: float) -> bool:
     states = [job.states[rank] for rank in awaited(job)]
-    return any(state.active_at > job.now - within or job.spins(state) for state in states)
+    may_compute = any(job.spins(state) and not may_wait_for_gpu(state) for state in states)
+    return may_compute or any(state.active_at > job.now - within for state in states)
 
 
 def gpu_warnings(job: Job) -> dict[Notice, str]:

@@ -151,7 +151,9 @@ def test_a_fault_in_the_driver(run, event, first):
     ],
 )
 def test_other_ways_to_train(run, style, event, on):
-    nccl.assert_right(run(event, on=on, style=style, ahead=4), event, on)
+    report = nccl.assert_right(run(event, on=on, style=style, ahead=4), event, on)
+    queued = [call for entry in report["ranks"] for call in entry.get("gpu_queue", ())]
+    assert all(" at nccl.py:" in call for call in queued), queued
 
 
 @slow

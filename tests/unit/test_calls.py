@@ -244,3 +244,11 @@ def test_a_call_that_was_running_as_the_ranks_began_to_shut_down_is_not_blamed_o
 def test_only_the_way_into_the_driver_shows_who_has_called_it(libraries, expected):
     thread = NativeThread("python", True, 1, tuple(NativeFrame("f", library) for library in libraries.split()))
     assert stacks.calls_driver_from_network_library(Evidence(native=(thread,))) == expected
+
+
+def test_a_longer_timeout_is_advised_for_a_rank_that_computes_and_not_for_one_that_spins_on_its_gpu():
+    def advice(*own_calls):
+        states = [member(0, call(RUNNING), now=400), member(1, *own_calls, now=400, spins=True)]
+        return warnings.backend_timeout_warnings(Job(400, [changed(each, wait_limit=600.0) for each in states], LIMITS))
+
+    assert advice() and not advice(call(QUEUED))

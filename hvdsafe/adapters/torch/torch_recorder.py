@@ -121,7 +121,7 @@ class QueueReader:
     """Follows one backend's recorder."""
 
     def __init__(self) -> None:
-        self.backward_line = ""  # DDP queues its collectives from a thread that has no Python frames
+        self.backward_line = ""  # DDP and FSDP queue collectives from a thread that has no frames of the user's
         self.may_wait_longer = False  # the program has given some collective more time than its group has
         self._statuses: list[tuple[int, bool]] = []
         self._moved_at = self._due_at = NEVER
@@ -224,11 +224,9 @@ def call_of(entry: Entry, last_of_batch: Entry, groups: Mapping[str, Group], bac
         if sizes and kind in _SHARED_SIDE
         else ""
     )
-    frames = [frame for frame in entry["frames"] if is_users(frame["filename"])] or entry["frames"][-1:]
-    line = file_and_line(frames[0]["filename"], frames[0]["line"]) if frames else backward_line
     call = Call(
         group.label, members if len(members) <= _LONGEST_MEMBERS else "", entry["collective_seq_id"],
-        shorten(name, 80), shorten(line, 80), state,
+        shorten(name, 80), shorten(_line(entry, backward_line), 80), state,
         signature=f"{kind} {elements}", has_whole_signature=bool(elements) or kind == "barrier",
     )  # fmt: skip
     transfer = _TRANSFER.fullmatch(title)
@@ -242,6 +240,15 @@ def call_of(entry: Entry, last_of_batch: Entry, groups: Mapping[str, Group], bac
         number=0,
         signature=elements,
     )
+
+
+def _line(entry: Entry, backward_line: str) -> str:
+    users = [frame for frame in entry["frames"] if is_users(frame["filename"])]
+    is_in_backward = entry.get("thread_name", "").startswith("pt_autograd")
+    if not entry["frames"] or (is_in_backward and not users):
+        return backward_line
+    frame = users[0] if users else entry["frames"][-1]
+    return file_and_line(frame["filename"], frame["line"])
 
 
 def _plain_kind(kind: str) -> str:
