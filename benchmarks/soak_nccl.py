@@ -43,10 +43,13 @@ def plan(seed):
     # An extra collective beside transfers between two ranks has no majority against it.
     styles = STYLES[:3] if event == "extra_collective" else STYLES
     style = draw.choice([*styles, "graph"] if event in ("loader", "stuck", *nccl.HEALTHY) else styles)
-    first = "pytorch" if seed % 2 and draw.random() < 1 / 3 else "hvdsafe"
+    # PyTorch's timeout does not apply to a collective that a graph replays.
+    first = "pytorch" if seed % 2 and draw.random() < 1 / 3 and style != "graph" else "hvdsafe"
     mixes = [draw.sample(company.LIGHT, draw.randint(0, 3)) for _ in range(3)]
     on = 0 if event == "late_start" else draw.randrange(3)
     mixes[on] += [name for name in company.COSTLY if draw.random() < 0.1]
+    if event == "late_start":
+        mixes[on] = [name.replace("wandb", "wandb_at_its_own_pace") for name in mixes[on]]
     return Plan(event, on, style, round(1000 ** draw.random()), first, ",".join(map("+".join, mixes)))
 
 

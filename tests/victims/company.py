@@ -26,14 +26,19 @@ def _every(seconds, action):
     threading.Thread(target=repeat, daemon=True).start()
 
 
-def wandb():
+def wandb(interval=0.5):
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_DISABLE_GIT="true")
     os.environ.update({f"WANDB_{kind}DIR": os.getcwd() for kind in ("", "CACHE_", "CONFIG_", "DATA_")})
     with hvdsafe.section("starting wandb", timeout="10m"):
         import wandb
 
-        run = wandb.init(project="test", settings=wandb.Settings(x_stats_sampling_interval=0.5, silent=True))
+        run = wandb.init(project="test", settings=wandb.Settings(x_stats_sampling_interval=interval, silent=True))
     return lambda: run.log({"loss": 1.0})
+
+
+def wandb_at_its_own_pace():
+    """For a hang before the first step. Nothing is then known to be usual, and a faster tracker counts as work."""
+    return wandb(interval=15)
 
 
 def tensorboard():

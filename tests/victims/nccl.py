@@ -226,6 +226,7 @@ def trains(event, on, style, ahead, companions=""):
     for number, batch in enumerate(torch.utils.data.DataLoader(Batches(), batch_size=None)):
         batch, is_due = batch.cuda(non_blocking=True), number == EVENT_STEP
         if number == EVENT_STEP - 2:  # only now, since the ranks start seconds apart
+            torch.cuda.synchronize()  # the new timeout also holds for what is still queued
             for group in dist.distributed_c10d._world.pg_map:
                 dist.distributed_c10d._set_pg_timeout(GROUP_TIMEOUT, group)
         if is_due and event == "long_sleep":
