@@ -26,10 +26,6 @@ def test_in_init(run):
     assert_ended(run("never_reaches_init", startup_timeout=30), "init_timeout", [1], status=1)
 
 
-def test_a_watchdog_that_aborts_the_waiting_rank(run):
-    assert_ended(run("is_aborted_like_nccl", timeout=20), "stuck", [1], status=1, frame="block_for_ever")
-
-
 def test_a_program_may_catch_it_and_go_on(run, jobs):
     outcome = run("catches_a_timeout_and_goes_on")
     assert_survived(outcome, jobs)

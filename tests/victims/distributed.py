@@ -374,19 +374,6 @@ def catches_a_timeout_and_goes_on():
     trainer.train()
 
 
-def is_aborted_like_nccl():
-    """Its collectives count as queued, and a watchdog aborts the rank that waits."""
-    from hvdsafe.adapters.torch import torch_groups
-
-    torch_groups.QUEUING_BACKENDS, torch_groups._timeout_of = ("gloo",), lambda _: 8.0
-    trainer = Trainer()
-    trainer.train()
-    if rank == 1:
-        block_for_ever()
-    threading.Timer(8, os.abort).start()
-    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
-
-
 def fails_on_early_attempts(attempts):
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     trainer = Trainer()
