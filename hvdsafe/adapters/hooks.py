@@ -117,8 +117,8 @@ def watched(original: Callable[..., Any], describe: Describe, fallback: Activity
             result = original(*arguments, **keywords)
         except BaseException as error:
             if activity is not None:
+                note_error(error, activity.name)  # first, so that the record names the call at every moment
                 slot.fail(outer)
-                note_error(error, activity.name)
             hide_frame(error)
             raise
         if side_work is not None:

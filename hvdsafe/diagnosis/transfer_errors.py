@@ -17,6 +17,7 @@ from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import name_ranks, ranks_do, shorten
 
 _LOG_PREFIX = re.compile(r"^(\[[^]]*\]:? ?)+")
+_MATCH_THE_SIZES = "give that collective a tensor of the same size and type on all ranks"
 _DEATHS = (Cause.CRASH, Cause.EXCEPTION)
 
 
@@ -79,7 +80,9 @@ def _blame_other_size(verdict: Verdict, job: Job, evidence: Mapping[int, Evidenc
     told = [f"{ranks_do(side, 'has', 'have')} called {name}" for name, side in zip(names, sides)]
     blamed = calls.blame_minority(sides, told)
     lines = stacks.lines_of([rank for side in sides for rank in side], evidence)
-    return blamed._replace(why=f"{blamed.why}{lines}; {aborted}", final=True, status=verdict.status)
+    return blamed._replace(
+        why=f"{blamed.why}{lines}; {aborted}", final=True, status=verdict.status, advice=_MATCH_THE_SIZES
+    )
 
 
 def _last_collective(state: RankState) -> str:

@@ -17,6 +17,7 @@ from hvdsafe.gpu.log_lines import is_gpu_fault
 from hvdsafe.model.evidence import PythonFrame
 from hvdsafe.model.state import Failure, Phase
 from hvdsafe.record.writer import recorder
+from hvdsafe.util import debug
 from hvdsafe.util.text import shorten
 
 
@@ -49,6 +50,21 @@ def _is_uncaught(error: BaseException) -> bool:
     if error.__traceback__ is None or is_interactive() or id(error) != id(last):
         return False
     return error.__traceback__.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+def _is_new_failure(error: BaseException) -> bool:
+    if not _is_uncaught(error) or isinstance(error, MismatchError):
+        return False
+    # An exception that leaves a loop over `iterate` casts a vote, and that may have met another call.
+    return recorder.facts.failure in (Failure.NONE, Failure.MISMATCH)
+
+
+def _frames_of(error: BaseException) -> tuple[PythonFrame, ...]:
+    frames = [
+        PythonFrame(frame.f_code.co_filename[-300:], line or 0, frame.f_code.co_name[:100])
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return tuple(frames[-60:])
 
 
 def note_exit_status(status: object) -> None:
@@ -84,24 +100,20 @@ class Endings:
         _after_all_exit_handlers(self._on_handlers_done)
 
     def _on_exception(self, kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        with debug.ignoring(Exception):  # the program's error must be printed in any case
+            if _is_new_failure(error):  # another rank's failure may bring a report while this one is being printed
+                recorder.note_facts(traceback=_frames_of(error))
         try:
             self._excepthook(kind, error, trace)
         finally:
             self._note(error)
 
     def _note(self, error: BaseException | None) -> None:
-        if error is None or not _is_uncaught(error) or isinstance(error, MismatchError):
+        if error is None or not _is_new_failure(error):
             return
-        # An exception that leaves a loop over `iterate` casts a vote, and that may have met another call.
-        if recorder.facts.failure not in (Failure.NONE, Failure.MISMATCH):
-            return
-        frames = [
-            PythonFrame(frame.f_code.co_filename[-300:], line or 0, frame.f_code.co_name[:100])
-            for frame, line in traceback.walk_tb(error.__traceback__)
-        ]
         text = describe(error)
         kind = _kind_of(error, text, self._listener)
-        recorder.note_facts(failure=kind, failure_text=text, traceback=tuple(frames[-60:]))
+        recorder.note_facts(failure=kind, failure_text=text, traceback=_frames_of(error))
         self._listener.alert()
 
     def _on_thread_exception(self, event: Any) -> None:

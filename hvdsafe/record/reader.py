@@ -71,7 +71,7 @@ class Reader:
             stepped_at=self.header[layout.STEPPED_AT],
             slots=self._slots[: self._used],
             sections=self._cell(layout.SECTIONS, lambda raw: [Section(*entry) for entry in json.loads(raw)]) or [],
-            facts=self._cell(layout.FACTS, lambda raw: codec.decode(Facts, json.loads(raw))) or _NO_FACTS,
+            facts=self.facts(),
             notes=self._cell(layout.NOTES, lambda raw: notes.show_all(marshal.loads(raw))) or "",
             members=self._cell(layout.MEMBERS, json.loads) or {},
             step_times=self._cell(layout.STEP_TIMES, _step_times) or [],
@@ -80,6 +80,9 @@ class Reader:
             paused_at=self.header[layout.PAUSED_AT],
             pause=self.header[layout.PAUSE] / 1e9,
         )
+
+    def facts(self) -> Facts:
+        return self._cell(layout.FACTS, lambda raw: codec.decode(Facts, json.loads(raw))) or _NO_FACTS
 
     def backend_record(self) -> bytes:
         return self._cell(layout.BACKEND_RECORD, bytes) or b""

@@ -53,7 +53,8 @@ def _on_a_blocker(verdict: Verdict, blamed: Sequence[RankState], evidence: Mappi
 
 
 def _on_an_error(verdict: Verdict, blamed: Sequence[RankState], _: Mapping[int, Evidence]) -> str:
-    if verdict.cause is Cause.MISMATCH and any(state.trouble.last_error for state in blamed) and verdict.culprits:
+    has_caught_one = any(state.trouble.last_error for state in blamed)
+    if verdict.cause is Cause.MISMATCH and has_caught_one and verdict.culprits and not verdict.advice:
         return "fix that error, or let it end the program: a rank that recovers by itself is out of step with the rest"
     return ""
 

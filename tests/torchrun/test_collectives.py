@@ -42,7 +42,9 @@ def test_a_rank_with_fewer_batches_goes_on_to_a_barrier(run):
     ],
 )
 def test_a_call_that_differs_is_shown_with_its_line_also_where_gloo_aborts(run, difference, odd):
-    why = assert_ended(run("calls_differently", difference, ranks=3), "mismatch", [1], status=1)["why"]
+    report = assert_ended(run("calls_differently", difference, ranks=3), "mismatch", [1], status=1)
+    why = report["why"]
+    assert "fix that error" not in report["next"], report["next"]
     assert re.search(rf"ranks 0,2 \w+ \w+ all_reduce of 200 float32, but rank 1 \w+ \w+ {odd}", why), why
     assert re.search(r"rank 1 is at distributed.py:\d+", why), why
 

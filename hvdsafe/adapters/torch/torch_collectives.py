@@ -140,8 +140,8 @@ def _issuing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
             work = original(group, *arguments, **keywords)
         except BaseException as error:
             if call is not None:
-                slot.fail(outer)
                 hooks.note_error(error, call.waiting.name)
+                slot.fail(outer)
             hooks.hide_frame(error)
             raise
         if following is None or call is None:

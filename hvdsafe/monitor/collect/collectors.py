@@ -11,9 +11,10 @@ from typing import Callable, NamedTuple
 from hvdsafe.jobdir.store import JobFolder
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
+from hvdsafe.model.frames import is_users
 from hvdsafe.model.messages import AskStep, Collect, Depth, KeepBackendRecord, Ping, Step
 from hvdsafe.model.signatures import Term
-from hvdsafe.model.state import Phase
+from hvdsafe.model.state import Failure, Phase
 from hvdsafe.monitor.collect import blockers, children
 from hvdsafe.monitor.collect.gpu_dump import DumpTaker
 from hvdsafe.monitor.collect.stacks import NATIVE_LIMIT, StackTaker, parse_dump
@@ -48,11 +49,16 @@ def _python_stacks(sources: Sources, request: Collect) -> Evidence:
     watcher.gpu.wake()  # a GPU not yet found must be asked for now: taking native stacks will stop the rank
     if watcher.state.phase is Phase.FINALIZING:
         return NO_EVIDENCE
-    return Evidence(python=sources.stacks.ask(request.patience) or sources.stacks.all_by_signal(watcher.facts))
+    found = Evidence(python=sources.stacks.ask(request.patience) or sources.stacks.all_by_signal(watcher.facts))
+    if any(is_users(frame.file) for frame in found.main_frames):
+        return found
+    # An exception may have unwound the program since the last look at the record.
+    return Evidence(python=found.python, traceback=watcher.read_facts().traceback)
 
 
 def _traceback(sources: Sources, _: Collect) -> Evidence:
-    return Evidence(traceback=sources.watcher.facts.traceback)
+    facts = sources.watcher.read_facts()
+    return NO_EVIDENCE if facts.failure is Failure.NONE else Evidence(traceback=facts.traceback)
 
 
 def _blockers(sources: Sources, _: Collect) -> Evidence:

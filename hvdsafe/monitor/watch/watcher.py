@@ -143,6 +143,9 @@ class Watcher:
         if worked_at - SAMPLE_SECONDS > stalled_since and not self.tracker.pace.retrying:
             self.tracker.liveness_tracker.note_work(worked_at, Finding(Waiting.OPAQUE, FINISHING_KERNELS))
 
+    def read_facts(self) -> Facts:
+        return self._reader.facts()
+
     def backend_record(self) -> bytes:
         return self._reader.backend_record()
 
