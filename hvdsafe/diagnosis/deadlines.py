@@ -19,7 +19,7 @@ _WIND_DOWN = 30.0
 _WIND_DOWN_WAITING = 2.0
 # Kept of a backend's own timeout. Examining the ranks takes a twentieth of it, and the report a few seconds.
 _SHARE_FOR_THE_END = 0.1
-_TIME_FOR_THE_END = 10.0
+TIME_FOR_THE_END = 10.0
 
 
 def quiet_for(job: Job) -> float:
@@ -75,7 +75,7 @@ def quiet_limit(job: Job) -> tuple[float, str]:
         return own
     first = min(doomed, key=lambda state: state.queue.gives_up_at)
     timeout = first.queue.gives_up_after
-    ends_at = first.queue.gives_up_at - max(timeout * _SHARE_FOR_THE_END, _TIME_FOR_THE_END)
+    ends_at = first.queue.gives_up_at - max(timeout * _SHARE_FOR_THE_END, TIME_FOR_THE_END)
     # A job that has worked until lately is left to the backend, since it may yet go on in time.
     seconds = max(ends_at - job.now + quiet_for(job), timeout / 2)
     reason = f"limit is {duration(seconds)}, ahead of the process group's own timeout of {duration(timeout)}"

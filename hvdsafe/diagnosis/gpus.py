@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from hvdsafe.diagnosis import calls, stacks
 from hvdsafe.diagnosis.backend_timeout import was_aborted_for_waiting
+from hvdsafe.diagnosis.deadlines import TIME_FOR_THE_END
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import SAME_TRANSFER, TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import NO_EVIDENCE, Context, ContextState, Evidence, StreamState
 from hvdsafe.model.signatures import Signature, Term
-from hvdsafe.model.state import CallState, RankState
+from hvdsafe.model.state import NEVER, CallState, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import name_ranks, ranks_do
 
@@ -143,7 +144,9 @@ def _by_queues(verdict: Verdict, job: Job, found: _Findings) -> Verdict | None:
         return verdict  # it rests on the calls that the GPUs are in
     # The other GPUs may wait for such a rank in collectives that the backend does not record, as those of a graph.
     on_the_host = {rank for rank in found.idle if job.roles[rank] is Role.ON_ITS_OWN}
-    if not verdict.final:  # the backend has aborted nothing, so an idle GPU is in no call, whatever its record says
+    # The backend's timeout may pass while the GPUs are probed, and aborting a call leaves its GPU idle.
+    may_have_aborted = any(NEVER < state.queue.gives_up_at < job.now + TIME_FOR_THE_END for state in job.states)
+    if not verdict.final and not may_have_aborted:  # an idle GPU is then in no call, whatever its record says
         on_the_host.update(rank for rank in found.idle if job.states[rank].queue.unfinished)
     if on_the_host:
         return Verdict(Cause.STUCK, tuple(sorted(on_the_host)), verdict.why, (), verdict.final, verdict.status)

@@ -252,3 +252,10 @@ def test_a_longer_timeout_is_advised_for_a_rank_that_computes_and_not_for_one_th
         return warnings.backend_timeout_warnings(Job(400, [changed(each, wait_limit=600.0) for each in states], LIMITS))
 
     assert advice() and not advice(call(QUEUED))
+
+
+@pytest.mark.parametrize("gives_up_at", [599.5, 602.0])
+@pytest.mark.parametrize(("own_calls", "cause"), [((call(QUEUED),), Cause.GPU_HANG), ((), Cause.STUCK)])
+def test_a_waiter_whose_call_is_aborted_during_the_probe_is_not_blamed(gives_up_at, own_calls, cause):
+    waiters = [member(rank, call(RUNNING), gives_up_at=gives_up_at) for rank in (0, 2)]
+    assert judged([waiters[0], member(1, *own_calls), waiters[1]], {0: IDLE})[0] == (cause, (1,))
