@@ -244,8 +244,8 @@ def call_of(entry: Entry, last_of_batch: Entry, groups: Mapping[str, Group], bac
 
 def _line(entry: Entry, backward_line: str) -> str:
     users = [frame for frame in entry["frames"] if is_users(frame["filename"])]
-    is_in_backward = entry.get("thread_name", "").startswith("pt_autograd")
-    if not entry["frames"] or (is_in_backward and not users):
+    may_be_in_backward = entry.get("thread_name", "pt_autograd").startswith("pt_autograd")  # 2.7 names no thread
+    if not entry["frames"] or (may_be_in_backward and backward_line and not users):
         return backward_line
     frame = users[0] if users else entry["frames"][-1]
     return file_and_line(frame["filename"], frame["line"])
