@@ -52,9 +52,9 @@ def process_above(pid: int) -> int | None:
     return next((found["pid"] for found in ancestors(pid, "pid", "name") if found["name"] in names), None)
 
 
-def hold_connection(mailbox: int) -> None:
-    """Keeps a dead rank's connection open until the launcher closes it. Raises OSError if the rank has sent none."""
-    open_mpi_connection.hold_until_closed(mailbox)
+def hold_connection(mailbox: int, copies: list[int]) -> None:
+    """Keeps a dead rank's connection open until the launcher closes it."""
+    open_mpi_connection.hold_until_closed(mailbox, copies)
 
 
 def summarized_ranks() -> set[int]:

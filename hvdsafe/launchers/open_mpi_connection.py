@@ -53,20 +53,19 @@ def _address_of_launcher() -> tuple[str, int] | None:
     return (found[1], int(found[2])) if found and "OMPI_COMM_WORLD_RANK" in os.environ else None
 
 
-def hold_until_closed(mailbox: int) -> None:
+def hold_until_closed(mailbox: int, copies: list[int]) -> None:
     """Holds the connection.
 
     This is the monitor's last act, once its rank is dead. A rank that has finished MPI has closed the connection
-    itself.
-
-    Raises OSError if the rank has sent none.
+    itself. One that could not send it may have it among the `copies` that the monitor has taken.
     """
     connection = array.array("i")
-    with socket.socket(fileno=mailbox) as reader:
+    with socket.socket(fileno=mailbox) as reader, debug.ignoring(OSError):
         _, received, _, _ = reader.recvmsg(1, socket.CMSG_SPACE(connection.itemsize), socket.MSG_DONTWAIT)
-    for _, _, numbers in received:
-        connection.frombytes(numbers)
-    if not connection:  # the kernel drops it if we have no number left
+        for _, _, numbers in received:
+            connection.frombytes(numbers)
+    connection.extend(copy for copy in copies if linux.ipv4_peer(copy) == _address_of_launcher())
+    if not connection:
         return
     # A script around the rank may read the log to its end before it exits, and the launcher waits for that script.
     linux.point_at_nothing(2)

@@ -207,7 +207,7 @@ class Monitor:
         self._exit_delay.release_supervisor()
         if state.dead and self._mailbox is not None:
             with debug.ignoring(OSError):
-                launcher.hold_connection(self._mailbox)
+                launcher.hold_connection(self._mailbox, self._terminator.connections)
 
     def _tidy_up(self) -> None:
         self._keeper.close(keeps_stall=False)

@@ -58,11 +58,15 @@ def tell_launcher(order: WrapUp, state: RankState) -> None:
 class Terminator:
     def __init__(self, process: RankProcess, descriptors: Descriptors, descendants: Descendants) -> None:
         self._process, self._descriptors, self._descendants = process, descriptors, descendants
+        self.connections: list[int] = []  # of the rank's, which stay open for as long as this process lives
 
     def end(self, status: int, kills_descendants: bool) -> bool:
         """Returns False if the rank outlives SIGKILL, as in a wedged driver."""
         # Once the rank has gone, its children are no longer known as such.
         family = threads.run_within("family", _FAMILY_LIMIT, self._descendants.family) if kills_descendants else None
+        if self._descriptors.mailbox is not None:
+            # Open MPI aborts in a rank whose peer's connection closes, and its status may reach the launcher first.
+            self.connections = threads.run_within("copy", _FAMILY_LIMIT, self._process.copy_connections) or []
         switch = self._descriptors.exit_switch
         if switch is not None:
             with debug.ignoring(OSError):

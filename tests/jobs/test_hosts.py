@@ -1,6 +1,7 @@
 """Jobs on three hosts that share no report folder."""
 
 import re
+import shlex
 import signal
 import sys
 
@@ -45,6 +46,19 @@ def test_the_host_of_rank_0_is_cut_off(jobs, hosts):
         hosts.heal("a")
         outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "c"))
     assert_unreachable(outcome, 0, "a")
+
+
+def test_a_rank_that_is_ended_later_than_its_peers_does_not_change_the_status(jobs, hosts):
+    # Open MPI aborts with status 14 in a rank whose TCP connection closes.
+    linger = ["sh", "-c", '"$@"; status=$?; sleep 1; exit $status', "sh"]
+    launcher = [*hosts.launcher(), *(shlex.quote(word) for word in linger)]
+    options = {"dir": hosts.folder / "reports", "ports": "20000-20010", "callback_timeout": "1m"}
+    with jobs.start("hangs.hangs_and_is_ended_on_request", launcher=launcher, **options) as job:
+        wait_for_log(job, "wrapping up", 3)
+        hosts.drop("c", "tcp sport 20000-20010")  # so that the order to end does not reach it
+        jobs.touch("go")
+        outcome = job.finish(LIMIT)._replace(reports=reports_on(hosts, "a"))
+    assert (outcome.status, outcome.survivors) == (75, []), outcome.log
 
 
 @pytest.mark.slow

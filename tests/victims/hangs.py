@@ -36,6 +36,11 @@ def fails(name, on="1"):
     train()
 
 
+def hangs_and_is_ended_on_request():
+    hvdsafe.on_abort(lambda _: (tell("wrapping up"), wait_for("go")))
+    fails("block_for_ever")
+
+
 def fails_on_request(name):
     get_going()
     train_until("hang")

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdsafe.model.state import Held
-from hvdsafe.util import debug
+from hvdsafe.util import debug, linux
 
-_SYS_PIDFD_OPEN = 434
+_SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
 _PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15 and later know the exit status after the parent has taken it
 _PIDFD_INFO_EXIT = 8
 _STATE, _FLAGS, _THREADS, _EXIT_CODE = 0, 6, 17, 49  # in /proc/PID/stat, after the name
@@ -77,6 +77,18 @@ class RankProcess:
             if mask:
                 return bool(int(mask[1], 16) >> (number - 1) & 1)
         return False
+
+    def copy_connections(self) -> list[int]:
+        """Returns descriptors that keep its TCP connections open. That takes Linux 5.6 and the right to trace it."""
+        copies = []
+        for entry in os.scandir(f"/proc/{self.pid}/fd") if self.pidfd is not None else ():
+            with debug.ignoring(OSError):
+                if os.readlink(entry.path).startswith("socket:"):
+                    copies.append(ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, self.pidfd, int(entry.name), 0))
+        connections = [copy for copy in copies if linux.ipv4_peer(copy)]
+        for copy in set(copies) - {-1, *connections}:
+            os.close(copy)
+        return connections
 
     def send(self, number: int | signal.Signals, thread: int | None = None) -> None:
         if not self.look().is_dead:
