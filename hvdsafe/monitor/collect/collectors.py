@@ -57,6 +57,7 @@ def _python_stacks(sources: Sources, request: Collect) -> Evidence:
 
 
 def _traceback(sources: Sources, _: Collect) -> Evidence:
+    # Apart from the stacks, so that a failed rank has its traceback even if those do not come in time.
     facts = sources.watcher.read_facts()
     return NO_EVIDENCE if facts.failure is Failure.NONE else Evidence(traceback=facts.traceback)
 

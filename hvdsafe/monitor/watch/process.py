@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdsafe.model.state import Held
+from hvdsafe.monitor.watch import procfs
 from hvdsafe.util import debug, linux
 
 _SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
@@ -80,14 +81,17 @@ class RankProcess:
 
     def copy_connections(self) -> list[int]:
         """Returns descriptors that keep its TCP connections open. That takes Linux 5.6 and the right to trace it."""
-        copies = []
-        for entry in os.scandir(f"/proc/{self.pid}/fd") if self.pidfd is not None else ():
-            with debug.ignoring(OSError):
-                if os.readlink(entry.path).startswith("socket:"):
-                    copies.append(ctypes.CDLL(None).syscall(_SYS_PIDFD_GETFD, self.pidfd, int(entry.name), 0))
-        connections = [copy for copy in copies if linux.ipv4_peer(copy)]
-        for copy in set(copies) - {-1, *connections}:
-            os.close(copy)
+        if self.pidfd is None:
+            return []
+        libc, connections = ctypes.CDLL(None), []
+        for number, target in procfs.open_descriptors(self.pid).items():
+            copy = libc.syscall(_SYS_PIDFD_GETFD, self.pidfd, number, 0) if target.startswith("socket:") else -1
+            if copy < 0:
+                continue
+            if linux.ipv4_peer(copy):
+                connections.append(copy)
+            else:
+                os.close(copy)
         return connections
 
     def send(self, number: int | signal.Signals, thread: int | None = None) -> None:
