@@ -58,6 +58,15 @@ def all_native_ids() -> set[int]:
     return set(map(int, os.listdir("/proc/self/task")))
 
 
+def is_any_runnable(name: str) -> bool:
+    """Returns whether a thread of this process with that name in the kernel runs, or waits for a core."""
+    for native_id in all_native_ids():
+        with debug.ignoring(OSError), open(f"/proc/self/task/{native_id}/stat", "rb") as stat:
+            if f"({name}) R".encode() in stat.read():
+                return True
+    return False
+
+
 def own_native_id() -> int:
     if sys.version_info >= (3, 8):
         return threading.get_native_id()

@@ -127,3 +127,8 @@ def test_votes_do_not_keep_the_store_of_a_destroyed_group(run, jobs):
 def test_no_secret_passes_through_the_store(run, jobs):
     outcome = run("meets_through_a_file", notify_command="true HOOKSECRET", timeout=20)
     assert (outcome.status, outcome.survivors) == (0, []), outcome.log
+
+
+@pytest.mark.portable
+def test_a_program_that_ends_while_gloo_still_works_is_not_aborted(run, jobs):
+    assert_finished(run("ends_while_gloo_runs_python", timeout=20), jobs)

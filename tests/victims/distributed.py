@@ -403,6 +403,27 @@ def meets_through_a_file():
     dist.barrier()
 
 
+def ends_while_gloo_runs_python():
+    """Gloo's threads also need Python to free a finished collective, but that moment is too short for a test."""
+
+    def keep_busy(_):
+        has_begun.set()
+        until = time.thread_time() + 0.05
+        while time.thread_time() < until:
+            pass
+
+    dist.init_process_group("gloo")
+    has_begun = threading.Event()
+    if rank == 1:
+        wait_for("has a callback")
+        dist.all_reduce(torch.ones(1))
+        dist.destroy_process_group()
+        return
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().then(keep_busy)
+    touch("has a callback")
+    has_begun.wait(LONG)
+
+
 def calls_differently(difference):
     Trainer().train()
     if rank != 1:

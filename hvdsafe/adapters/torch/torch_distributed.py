@@ -7,6 +7,7 @@ import functools
 import os
 import re
 import sys
+import time
 from typing import Any, Callable
 
 from hvdsafe.adapters import hooks, late_hooks
@@ -17,7 +18,7 @@ from hvdsafe.adapters.torch.torch_world import TorchWorld
 from hvdsafe.gpu.probe import probe
 from hvdsafe.options import Options
 from hvdsafe.record.writer import recorder
-from hvdsafe.util import debug
+from hvdsafe.util import debug, threads
 from hvdsafe.util.text import say
 from hvdsafe.votes.channel import World
 
@@ -26,6 +27,7 @@ _NOT_ALL_LAUNCHED = (
     "Its process group has more ranks than the launcher has started, and the rest may run without hvdsafe. "
     "Launch all ranks with torchrun, or call hvdsafe.init() after init_process_group."
 )
+_LONGEST_WAIT_FOR_GLOO = 2.0  # arbitrary; it takes one turn on a core
 _WITHOUT_STORE = ("mpi", "fake")
 _PEER_ERROR = re.compile(
     r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective"
@@ -85,6 +87,8 @@ class TorchBackend(Backend):
         except TimeoutError as error:
             say(f"warning: rank {self._world.rank} cannot meet the others ({error}). Protection is local only.")
         self._on_shutdown, self._pid, TorchBackend.running = on_shutdown, os.getpid(), self
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)  # also after a shutdown, since a DDP model keeps its group alive
         atexit.register(self.shut_down)
         return self._world
 
@@ -119,6 +123,15 @@ class TorchBackend(Backend):
 
     def is_peer_error(self, error: BaseException) -> bool:
         return bool(_PEER_ERROR.search(str(error)))
+
+
+def _let_gloo_finish() -> None:
+    # A thread of Gloo needs the GIL to free a finished collective. If it still waits for that when Python ends, the
+    # process aborts (PyTorch's issue 190489). A thread may pass the GIL to another unseen, so two looks must agree.
+    deadline, quiet_looks = time.monotonic() + _LONGEST_WAIT_FOR_GLOO, 0
+    while quiet_looks < 2 and time.monotonic() < deadline:
+        time.sleep(0.001)
+        quiet_looks = 0 if threads.is_any_runnable("pt_gloo_runloop") else quiet_looks + 1
 
 
 def _new_world(options: Options) -> TorchWorld:
