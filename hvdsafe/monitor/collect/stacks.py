@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import json
 import os
 import re
-import signal
 import subprocess
 import threading
 import time
@@ -18,12 +18,14 @@ from hvdsafe.model.evidence import OWN_THREAD_NAME, Evidence, NativeThread, Pyth
 from hvdsafe.model.facts import Facts
 from hvdsafe.model.messages import AskStacks, Ping, Stacks
 from hvdsafe.model.state import Held
+from hvdsafe.monitor.collect.stray_stop import StrayStop
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.record.layout import DUMP_ALL_SIGNAL, DUMP_ONE_SIGNAL
 from hvdsafe.util import codec, debug, spawn
 
 NATIVE_LIMIT = 8.0
 _GIL_WAIT = 0.5
+_LOOK_PERIOD = 0.01  # arbitrary, but far shorter than pystack stays attached
 _MAX_THREADS = 32
 _MAX_FRAMES = 80
 _DUMP_THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x([0-9a-f]+))?.*\(most recent call first\)")
@@ -63,6 +65,18 @@ def parse_dump(text: str, main_ident: int | None) -> tuple[PythonThread, ...]:
 
 def _is_ours(frames: Sequence[PythonFrame]) -> bool:
     return any(frame.file.endswith("hvdsafe/util/threads.py") and frame.function == "run" for frame in frames)
+
+
+def _output_of(pystack: subprocess.Popen[bytes], stray_stop: StrayStop) -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + NATIVE_LIMIT
+    while time.monotonic() < deadline:
+        stray_stop.look()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return pystack.communicate(timeout=_LOOK_PERIOD)
+    pystack.kill()
+    with debug.ignoring(subprocess.TimeoutExpired):
+        pystack.wait(0.5)
+    raise ChildProcessError(f"pystack did not finish in {NATIVE_LIMIT:g}s")
 
 
 class StackTaker:
@@ -129,28 +143,20 @@ class StackTaker:
     def trace(self) -> tuple[TracedThread, ...]:
         """Pauses the rank for about a second. Raises ChildProcessError."""
         with self._lock:
-            was_stopped = self._process.look().held is Held.STOPPED
-            self.is_tracing = True
+            stray_stop, self.is_tracing = StrayStop(self._process), True
             try:
-                return self._run_pystack(was_stopped)
+                return self._run_pystack(stray_stop)
             finally:
+                stray_stop.undo()
                 self.is_tracing = False
 
-    def _run_pystack(self, was_stopped: bool) -> tuple[TracedThread, ...]:
+    def _run_pystack(self, stray_stop: StrayStop) -> tuple[TracedThread, ...]:
         pipe = subprocess.PIPE
         child = spawn.start("hvdsafe.monitor.collect.native", str(self._process.pid), stdout=pipe, stderr=pipe)
-        try:
-            output, errors = child.communicate(timeout=NATIVE_LIMIT)
-        except subprocess.TimeoutExpired:
-            child.kill()
-            with debug.ignoring(subprocess.TimeoutExpired):
-                child.wait(0.5)
-            output, errors = b"", f"pystack did not finish in {NATIVE_LIMIT:g}s".encode()
+        output, errors = _output_of(child, stray_stop)
         if child.returncode == 0:
             return tuple(codec.decode(TracedThread, thread) for thread in json.loads(output))
         if child.returncode == os.EX_NOPERM:
             raise ChildProcessError(f"ptrace is forbidden here; to get them, {_PTRACE_REMEDY}")
-        if not was_stopped and child.returncode != 1:
-            self._process.send(signal.SIGCONT)  # a tracer that dies can leave its SIGSTOP behind
         lines = errors.decode(errors="replace").strip().splitlines()
         raise ChildProcessError(lines[-1][:200] if lines else "pystack crashed")
