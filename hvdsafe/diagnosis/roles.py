@@ -95,7 +95,9 @@ class Job:
         if lag is None or is_plain:
             return None
         # Waits release the GIL. A rank that holds it is in none, and may only seem ahead of another that holds it too.
-        if lag.is_ahead and not state.groups.changed_at_last_read:
+        works = not work.collective and state.liveness.waiting is Waiting.OPAQUE and bool(state.liveness.reason)
+        is_ahead = lag.is_surely_ahead if works else lag.is_ahead
+        if is_ahead and not state.groups.changed_at_last_read:
             # Outside a step it may have left an asynchronous collective running, and now owe something else.
             may_owe = not work.collective and (lag.is_behind or self._all_behind_wait)
             return Role.UNDECIDED if may_owe else Role.WAITING

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from hvdsafe.diagnosis import warnings
 from hvdsafe.diagnosis.refine import refine
-from hvdsafe.diagnosis.roles import Job
+from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import Count, Failure, Phase
-from tests.unit.states import LIMITS, changed, state, verdict_on
+from tests.unit.states import LIMITS, at_work, changed, state, verdict_on
 from tests.unit.test_gpus import HUNG, IDLE, PENDING, WAITS
 
 GLOO_TIMEOUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:129] Timed out waiting 300000ms for recv"
@@ -43,6 +43,12 @@ def test_the_ranks_that_are_behind_are_blamed_wherever_the_others_wait(data, siz
 def test_a_rank_that_is_ahead_does_not_wait_while_it_holds_the_gil(holds_the_gil, culprits):
     states = [member(0, 7, changed_at_last_read=True), member(1, 8, changed_at_last_read=holds_the_gil)]
     assert verdict_on(600, states).culprits == culprits
+
+
+@pytest.mark.parametrize(("is_stale", "role"), [(False, Role.WAITING), (True, Role.ON_ITS_OWN)])
+def test_a_rank_that_computes_is_not_taken_to_wait_for_one_whose_count_may_be_stale(is_stale, role):
+    job = Job(600, [member(0, 7, changed_at_last_read=is_stale), member(1, 8, **at_work(600))], LIMITS)
+    assert job.roles[1] is role and bool(job.lags[0].shortfall) is not is_stale
 
 
 def test_a_rank_that_waits_for_one_group_is_not_blamed_for_missing_another():
