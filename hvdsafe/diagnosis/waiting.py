@@ -138,7 +138,8 @@ def _light_work(found: Measurement, sample: Sample) -> Iterator[Finding]:
         yield Finding(Waiting.POLLING, f"{_name(worker)} is printing ({_rate(done.written, sample)})")
     is_woken_by_socket = worker.sleep is Sleep.SOCKET and done.wakeups and not sample.was_interrupted
     may_be_talking = Sensor.SLEEPS in sample.missing and done.wakeups and done.messages
-    if is_woken_by_socket or may_be_talking:
+    # An ignored signal can wake a thread unseen, as SIGCHLD does while another thread starts a process.
+    if (is_woken_by_socket or may_be_talking) and not worker.has_silent_socket:
         yield Finding(Waiting.POLLING, f"{_name(worker)} is getting messages")
 
 

@@ -96,6 +96,7 @@ class Worker(NamedTuple):
     is_newborn: bool = False  # and even after the last sample
     is_peer: bool = False  # it has the other end of a socket on which an awaited thread sleeps
     got_messages: bool = False  # on the TCP socket on which it sleeps
+    has_silent_socket: bool = False  # that socket has moved no byte since the last sample
 
 
 class Awaited(NamedTuple):

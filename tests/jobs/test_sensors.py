@@ -40,6 +40,12 @@ def test_small_messages_are_seen_without_wchan(jobs, run, hiding, hidden):
     assert_survived(run("exchange_messages", env=hiding(hidden)), jobs, "getting messages")
 
 
+def test_a_thread_that_an_ignored_signal_wakes_on_a_silent_socket_is_blocked(jobs, surroundings):
+    outcome = jobs.run("accompanied.runs", "receive_nothing", "0", "short_commands,", env=surroundings)
+    assert_ended(outcome, "stuck", [0])
+    assert "getting messages" not in outcome.log
+
+
 def test_a_local_server_s_work_is_awaited(jobs, run):
     assert_survived(run("await_a_working_server"), jobs, "running")
 

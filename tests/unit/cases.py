@@ -125,6 +125,7 @@ CASES = {
     "logs long lines to a pipe": (sample(main(sleep=Sleep.TIMER, wakeups=5, written=15_000, write_calls=5)), POLLING),
     "writes short records to a data file": (sample(main(**LOGS, storage_written=16_384)), ADVANCING),
     "reads a memory map": (sample(main(cpu=0.002, wakeups=48, page_faults=1500, storage_read=196_608)), ADVANCING),
+    "is woken on a silent socket": (sample(main(sleep=Sleep.SOCKET, wakeups=3, has_silent_socket=True)), BLOCKED),
     "gets small messages in poll": (sample(main(sleep=Sleep.POLL, wakeups=20, got_messages=True)), POLLING),
     "gets small messages without wchan": (sample(main(**UNSEEN, messages=20), missing=(Sensor.SLEEPS,)), POLLING),
     "polls in silence without wchan": (sample(main(**UNSEEN), missing=(Sensor.SLEEPS,)), BLOCKED),

@@ -86,6 +86,16 @@ def heartbeat():
     atexit.register(child.kill)
 
 
+def short_commands():
+    """Their SIGCHLD wakes the main thread, as that of a sampler's does if it comes while Python has signals blocked."""
+
+    def run():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        subprocess.run(["true"], check=True)
+
+    _every(0.1, run)
+
+
 def idle_workers():
     pool = multiprocessing.Pool(2)
     atexit.register(pool.terminate)

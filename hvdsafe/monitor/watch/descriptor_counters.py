@@ -24,6 +24,7 @@ class DescriptorCounters:
         self._rank_pid = rank_pid
         self._traffic: dict[int, Traffic] = {}
         self._moved: dict[int, Counters] = {}  # by inode, between the last two readings
+        self._silent: set[int] = set()
         self._ranks_sockets: set[int] = set()
         self._totals: dict[int, Counters] = {}
         self._offsets: dict[int, dict[tuple[int, int, str], int]] = {}
@@ -34,9 +35,15 @@ class DescriptorCounters:
         with debug.ignoring(OSError):
             self._traffic, self.sees_sockets = socket_counters.traffic_by_inode(), True
         self._moved = {inode: now.since(earlier.get(inode, Traffic())) for inode, now in self._traffic.items()}
+        known = self._traffic.keys() & earlier.keys()
+        self._silent = {inode for inode in known if self._traffic[inode].byte_count == earlier[inode].byte_count}
 
     def has_had_messages(self, inode: int) -> bool:
         return self._moved.get(inode, Counters()).messages > 0
+
+    def is_silent(self, inode: int) -> bool:
+        """Returns whether it is a TCP socket that has moved no byte between the last two readings."""
+        return inode in self._silent
 
     def totals(self, owner: int, pids: Collection[int]) -> Counters:
         """Returns counters for these processes that never fall, whatever is closed or freed. The rank comes first."""

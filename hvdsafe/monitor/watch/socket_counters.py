@@ -35,6 +35,10 @@ class Traffic(NamedTuple):
     segments_sent: int = 0
     segments_received: int = 0
 
+    @property
+    def byte_count(self) -> int:
+        return self.sent + self.received
+
     def since(self, earlier: Traffic) -> Counters:
         sent, received, segments_sent, segments_received = (now - then for now, then in zip(self, earlier))
         return Counters(

@@ -59,8 +59,11 @@ class WorkerCounters:
         workers = []
         for number, task in threads.items():
             worker = self._settle(number, Kind.NATIVE, task, earlier.get(number), seconds)
-            got_messages = any(map(self._descriptors.has_had_messages, sockets.get(number, ())))
-            workers.append(worker._replace(done=worker.done.plus(shared), got_messages=got_messages))
+            inodes = sockets.get(number, [])
+            got_messages = any(map(self._descriptors.has_had_messages, inodes))
+            is_silent = bool(inodes) and all(map(self._descriptors.is_silent, inodes))
+            worker = worker._replace(got_messages=got_messages, has_silent_socket=is_silent)
+            workers.append(worker._replace(done=worker.done.plus(shared)))
         starters = {child: number for number, task in threads.items() for child in task.children}
         tasks = dict(threads)
         for number, (kind, family) in self._families(set(filter(None, servers))).items():
