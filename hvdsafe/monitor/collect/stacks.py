@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
 import os
 import re
@@ -21,7 +20,7 @@ from hvdsafe.model.state import Held
 from hvdsafe.monitor.collect.stray_stop import StrayStop
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.record.layout import DUMP_ALL_SIGNAL, DUMP_ONE_SIGNAL
-from hvdsafe.util import codec, debug, spawn
+from hvdsafe.util import codec, spawn, threads
 
 NATIVE_LIMIT = 8.0
 _GIL_WAIT = 0.5
@@ -68,14 +67,13 @@ def _is_ours(frames: Sequence[PythonFrame]) -> bool:
 
 
 def _output_of(pystack: subprocess.Popen[bytes], stray_stop: StrayStop) -> tuple[bytes, bytes]:
-    deadline = time.monotonic() + NATIVE_LIMIT
+    deadline, reading = time.monotonic() + NATIVE_LIMIT, threads.start("pystack", pystack.communicate)
     while time.monotonic() < deadline:
         stray_stop.look()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            return pystack.communicate(timeout=_LOOK_PERIOD)
+        if threads.finishes(reading, _LOOK_PERIOD):
+            return reading.result()
     pystack.kill()
-    with debug.ignoring(subprocess.TimeoutExpired):
-        pystack.wait(0.5)
+    threads.finishes(reading, 0.5)
     raise ChildProcessError(f"pystack did not finish in {NATIVE_LIMIT:g}s")
 
 

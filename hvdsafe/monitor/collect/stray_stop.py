@@ -9,8 +9,9 @@ from __future__ import annotations
 import os
 import re
 import signal
-from pathlib import Path
 
+from hvdsafe.model.state import Held
+from hvdsafe.monitor.watch import procfs
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.util import debug
 
@@ -18,42 +19,37 @@ _STOPPED, _TRACED = "T", "t"
 
 
 class StrayStop:
-    """Make it before pystack starts, call `look` often while that runs, and call `undo` when it has ended."""
+    """Tells a stop that pystack has left from another's. Make it before pystack starts."""
 
     def __init__(self, process: RankProcess) -> None:
         self._process = process
         self._has_seen_stop = False
-        self._is_stopped_by_another = _state(self._status(process.pid)) in (_STOPPED, _TRACED)
+        self._is_stopped_by_another = process.look().held is Held.STOPPED
 
     def look(self) -> None:
+        """Notes whether somebody else has stopped the rank. Call it often while pystack runs."""
         status = self._status(self._process.pid)
         # Another's SIGSTOP has effect before pystack attaches. After that, it waits in the queue of the whole process.
-        if (self._has_seen_stop and _state(status) == _TRACED) or _has_stop_pending(status, "ShdPnd"):
+        if (self._has_seen_stop and _state(status) == _TRACED) or procfs.has_signal(status, "ShdPnd", signal.SIGSTOP):
             self._is_stopped_by_another = True
         self._has_seen_stop = self._has_seen_stop or _state(status) == _STOPPED
 
     def undo(self) -> None:
+        """Resumes the rank if pystack, which must have ended, has left it stopped."""
         thread_ids = []
         with debug.ignoring(OSError):
             thread_ids = list(map(int, os.listdir(f"/proc/{self._process.pid}/task")))
         # In this order, since a pending signal turns into a stop.
-        is_pending = any(_has_stop_pending(self._status(thread), "SigPnd") for thread in thread_ids)
+        is_pending = any(procfs.has_signal(self._status(thread), "SigPnd", signal.SIGSTOP) for thread in thread_ids)
         has_stopped = any(_state(self._status(thread)) in (_STOPPED, _TRACED) for thread in thread_ids)
         if (is_pending or has_stopped) and not self._is_stopped_by_another:
             debug.log("pystack has left the rank stopped, so it is resumed")
             self._process.send(signal.SIGCONT)
 
     def _status(self, thread: int) -> str:
-        with debug.ignoring(OSError):
-            return Path(f"/proc/{self._process.pid}/task/{thread}/status").read_text(errors="replace")
-        return ""
+        return procfs.read_status(self._process.pid, thread)
 
 
 def _state(status: str) -> str:
     state = re.search(r"^State:\s*(\w)", status, re.MULTILINE)
     return state[1] if state else ""
-
-
-def _has_stop_pending(status: str, queue: str) -> bool:
-    mask = re.search(rf"^{queue}:\s*(\w+)", status, re.MULTILINE)
-    return mask is not None and bool(int(mask[1], 16) >> (signal.SIGSTOP - 1) & 1)

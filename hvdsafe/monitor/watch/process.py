@@ -73,11 +73,7 @@ class RankProcess:
         return os.WEXITSTATUS(self._wait_status)
 
     def catches(self, number: int) -> bool:
-        with debug.ignoring(OSError):
-            mask = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{self.pid}/status").read_text(errors="replace"))
-            if mask:
-                return bool(int(mask[1], 16) >> (number - 1) & 1)
-        return False
+        return procfs.has_signal(procfs.read_status(self.pid, self.pid), "SigCgt", number)
 
     def copy_connections(self) -> list[int]:
         """Returns descriptors that keep its TCP connections open. That takes Linux 5.6 and the right to trace it."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from hvdsafe.model.samples import Counters, Sleep
@@ -110,6 +111,19 @@ def read_io(folder: str) -> list[int]:
     words = _read_if_there(f"{folder}/io").split()
     counts = dict(zip(words[::2], words[1::2]))
     return [int(counts[name]) for name in _IO_FIELDS] if all(name in counts for name in _IO_FIELDS) else []
+
+
+def read_status(pid: int, thread: int) -> str:
+    """Returns the text of the thread's status file, or nothing if it has gone."""
+    with debug.ignoring(OSError):
+        return Path(f"/proc/{pid}/task/{thread}/status").read_text(errors="replace")
+    return ""
+
+
+def has_signal(status: str, mask_name: str, number: int) -> bool:
+    """Returns whether the signal is in one of the masks of a status file, such as SigCgt."""
+    mask = re.search(rf"^{mask_name}:\s*(\w+)", status, re.MULTILINE)
+    return mask is not None and bool(int(mask[1], 16) >> (number - 1) & 1)
 
 
 def open_descriptors(pid: int) -> dict[int, str]:
