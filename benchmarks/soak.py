@@ -21,13 +21,15 @@ from tests.jobs import surroundings
 from tests.jobs.harness import Jobs, victim
 from tests.victims import company, work
 
-TIMEOUT, BUSY_TIMEOUT = 2, 6
+WARN_AFTER, TIMEOUT, BUSY_TIMEOUT = 1.5, 2, 6
 # From its fault to its end, beyond its limit. Examinations and stacks take seconds where the CPUs are loaded.
 LATENESS = 30
 AT_ONCE = {False: 4, True: 7}  # jobs mostly sleep
 OUTCOMES = ("right", "false kill", "missed hang", "wrong culprit", "wrong cause", "wrong status", "process left")
 # A rank that is process 1 cannot stop or kill itself, its monitor does not outlive it, and it sees no server.
 NOT_FOR_PROCESS_1 = ("frozen", "killed", "crash", "await_a_working_server")
+# All ranks wait in different collectives for longer than warn_after, until other threads call the missing ones.
+OTHER_ORDERS = ("other_order_by_a_thread", "other_order_by_a_timer", "other_order_by_a_pool")
 IS_FOR_TORCH = installed_backend() == "torch"
 
 
@@ -51,6 +53,8 @@ def plan(seed, has_containers):
     size = 3 if event == "mismatch" else draw.choice([2, 2, 2, 2, 3])
     is_on_all = event in work.ENDLESS and draw.random() < 0.5
     ranks = list(range(size)) if is_on_all else [draw.randrange(size)]
+    if seed % 50 in (0, 10, 20):  # healthy, and on Horovod or torch.distributed
+        event, ranks = random.Random(seed).choice(OTHER_ORDERS), list(range(size))
     mixes = [draw.sample(company.LIGHT, draw.randint(rank in ranks, 5)) for rank in range(size)]
     for name in company.COSTLY:
         if draw.random() < 0.1:
@@ -62,7 +66,8 @@ def plan(seed, has_containers):
 
 def run(job, variables):
     limits = {
-        "timeout": TIMEOUT,
+        "warn_after": WARN_AFTER,
+        "timeout": 300 if job.event in OTHER_ORDERS else TIMEOUT,
         "busy_timeout": BUSY_TIMEOUT if job.event in ("late", *work.ENDLESS) else 300,
         "exit_timeout": 2 * TIMEOUT,
         "startup_timeout": 10 if job.event == "init_timeout" else 300,

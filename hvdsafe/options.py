@@ -79,6 +79,7 @@ class Options:
     callback_timeout: float = _option("10s", values.seconds, max)
     action: str = _option("abort", _action, _mildest_action)
     exit_code: int = _option("75", values.exit_code, _first)
+    name: Optional[str] = _option(None, values.name, None)
     dir: str = _option("hvdsafe-reports", values.path, None)
     enabled: bool = _option("true", values.boolean, all)
     native_stacks: bool = _option("true", values.boolean, all)
@@ -122,6 +123,7 @@ _MEANINGS = {
     "callback_timeout": "the time that on_abort callbacks get",
     "action": '"warn" writes the reports and leaves the job running',
     "exit_code": "the job's exit status after a hang",
+    "name": "the experiment's name in messages; by default the scheduler's job name, the config or the script",
     "dir": "the folder for reports",
     "enabled": "false turns the watchdog off",
     "native_stacks": "false never uses ptrace",

@@ -8,7 +8,9 @@ from typing import Any
 
 from hvdsafe.adapters import late_hooks
 from hvdsafe.adapters.late_hooks import Place
+from hvdsafe.adapters.returnn import returnn_errors
 from hvdsafe.adapters.tensorflow import tf_pauses, tf_step_count
+from hvdsafe.model.state import Loop
 from hvdsafe.record import layout
 from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
@@ -17,6 +19,7 @@ _KERAS = ("tensorflow.python.keras.callbacks", "keras.callbacks", "keras.src.cal
 _optimizer_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _BACKWARD, _WITHOUT_TOOLKIT = int(Stage.BACKWARD), (int(Stage.UNKNOWN), int(Stage.BACKWARD))  # quick to look up
 _marks_passed = 0
+_is_fitting = False
 
 
 def count_backward_pass() -> None:
@@ -44,10 +47,18 @@ def _note(stage: Stage, step: int = 0, epoch: int | None = None) -> None:
         header[layout.EPOCH] = epoch
 
 
+def _note_loop(loop: Loop) -> None:
+    if recorder.facts.loop is not loop:
+        recorder.note_facts(loop=loop)
+
+
 # These take the arguments of the framework's function, under the same names.
 
 
 def _keras_epoch(callbacks: Any, epoch: int, *_: Any, **__: Any) -> None:
+    global _is_fitting
+    _is_fitting = True
+    _note_loop(Loop.FIT)
     _note(Stage.BETWEEN_STEPS, epoch=epoch + 1)  # as its progress bar counts
 
 
@@ -68,12 +79,29 @@ def _leave_steps(*_: Any, **__: Any) -> None:
     _note(Stage.BETWEEN_STEPS)
 
 
-def _leave_epochs(*_: Any, **__: Any) -> None:
-    _note(Stage.UNKNOWN, epoch=0)
+def _keras_test_end(*_: Any, **__: Any) -> None:
+    if _is_fitting:
+        _leave_steps()
+    else:
+        _keras_train_end()
+
+
+def _keras_train_end(*_: Any, **__: Any) -> None:
+    global _is_fitting
+    _is_fitting = False
+    _note(Stage.AFTER_FIT)
+    recorder.header[layout.OWN_STEP] = recorder.total(layout.REDUCTIONS)
 
 
 def _returnn_run(runner: Any, *_: Any, **__: Any) -> None:
+    _note_loop(Loop.CONFIGURED)
     _note(Stage.TRAINING if runner._should_train else Stage.EVALUATION, 0, runner.engine.epoch or 0)
+
+
+def _returnn_run_done(runner: Any, *_: Any, **__: Any) -> None:
+    if runner.run_exception is None:  # or else the step in which it has failed stays
+        _leave_steps()
+    returnn_errors.note_end_of_run(runner)
 
 
 def _returnn_step_done(runner: Any, report_prefix: str, step: int, *_: Any, **__: Any) -> None:
@@ -87,6 +115,7 @@ def _torch_step_done(optimizer: Any, *_: Any, **__: Any) -> None:
 
 
 def _returnn_torch_trains(engine: Any) -> None:
+    _note_loop(Loop.CONFIGURED)
     _note(Stage.TRAINING, 0, engine.epoch or 0)
 
 
@@ -112,9 +141,9 @@ def _keras_places(module: str) -> list[Place]:
         Place(module, "CallbackList", "on_train_batch_begin", before=_keras_train_batch),
         Place(module, "CallbackList", "on_test_batch_begin", before=_keras_test_batch),
         Place(module, "CallbackList", "_call_batch_hook", before=_keras_batch_in_graph_mode),
-        Place(module, "CallbackList", "on_test_end", before=_leave_steps),
+        Place(module, "CallbackList", "on_test_end", before=_keras_test_end),
         Place(module, "CallbackList", "on_epoch_end", before=_keras_epoch),
-        Place(module, "CallbackList", "on_train_end", after=_leave_epochs),
+        Place(module, "CallbackList", "on_train_end", after=_keras_train_end),
     ]
 
 
@@ -123,7 +152,7 @@ def follow() -> None:
     late_hooks.install(
         [
             *(place for module in _KERAS for place in _keras_places(module)),
-            Place("returnn.tf.engine", "Runner", "run", before=_returnn_run, after=_leave_steps),
+            Place("returnn.tf.engine", "Runner", "run", before=_returnn_run, after=_returnn_run_done),
             Place("returnn.tf.engine", "Runner", "_print_process", after=_returnn_step_done),
             Place("returnn.torch.engine", "Engine", "train_epoch", before=_returnn_torch_trains, after=_leave_steps),
             Place("returnn.torch.engine", "Engine", "eval_model", before=_returnn_torch_evaluates, after=_leave_steps),

@@ -55,7 +55,8 @@ def send_test_event(options: Options) -> Iterator[dict[str, str]]:
     receivers = delivery.Receivers.of_this_process(options)
     if not receivers.names:
         raise UsageError("There is nobody to notify. Set HVDSAFE_NOTIFY to a URL, or HVDSAFE_NOTIFY_COMMAND.")
-    test = event.make(event.Kind.TEST, "This is a test.", job="doctor", attempt=1, hosts=[socket.gethostname()])
+    name, hosts = options.name or "", [socket.gethostname()]
+    test = event.make(event.Kind.TEST, "This is a test.", name=name, job="doctor", attempt=1, hosts=hosts)
     failures = delivery.deliver(test, receivers, shows_output=True)
     for name in receivers.names:
         if name in failures:

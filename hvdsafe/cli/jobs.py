@@ -12,7 +12,7 @@ from hvdsafe.jobdir.requests import Kind
 from hvdsafe.options import Options, resolve
 
 # Longer than the monitors' own rounds, and than an NFS client takes to see a new file.
-PATIENCE = {Kind.STATUS: 10.0, Kind.DUMP: 60.0}
+PATIENCE = {Kind.STATUS: 10.0, Kind.DUMP: 60.0, Kind.ABORT: 20.0}
 _GLANCE = 2.5
 
 
@@ -22,19 +22,27 @@ def default_base() -> Path:
 
 def known_folders() -> list[Path]:
     """Returns the folders of jobs that have not been seen to end, whether they still run or were killed outright."""
-    folders = [folder for folder in registry.folders() if snapshots.exist_in(folder)]
+    folders = [folder for folder in registry.names() if snapshots.exist_in(folder)]
     here = [folder.resolve() for folder in default_base().glob("*") if snapshots.exist_in(folder)]
     return list(dict.fromkeys(folders + here))
 
 
-def find(job: str | None) -> Path:
+def is_running(folder: Path, seconds: float = _GLANCE) -> bool:
+    return requests.ask(folder, Kind.STATUS, seconds) is not None
+
+
+def find(job: str | None, glance: float = _GLANCE) -> Path:
+    """`glance` is how long each of several candidates gets to show that it runs."""
     if job and os.path.isdir(job):
         inside = [folder for folder in Path(job).glob("*") if snapshots.exist_in(folder)]
         candidates = inside or [Path(job)]
     else:
-        candidates = [folder for folder in known_folders() if (job or "") in folder.name]
+        names = registry.names()
+        known = {folder: (folder.name, names.get(folder, "")) for folder in known_folders()}
+        exact = [folder for folder in known if job and job in known[folder]]
+        candidates = exact or [folder for folder in known if any((job or "") in name for name in known[folder])]
     if len(candidates) > 1:
-        candidates = [folder for folder in candidates if requests.ask(folder, Kind.STATUS, _GLANCE)] or candidates[-1:]
+        candidates = [folder for folder in candidates if is_running(folder, glance)] or candidates[-1:]
     if len(candidates) > 1:
         raise UsageError(f"Several jobs are running. Name one: {', '.join(folder.name for folder in candidates)}.")
     if not candidates:
@@ -50,6 +58,6 @@ def ask(folder: Path, kind: Kind) -> dict[str, Any]:
         answer = requests.ask(folder, kind, PATIENCE[kind])
     if answer is None:
         has_ended = (folder / store.REPORT).exists() or not snapshots.exist_in(folder)
-        state = "has ended" if has_ended else "does not answer: it was killed, is suspended, or is still in init"
+        state = "has ended" if has_ended else "does not answer: it was killed or suspended, or rank 0 has not started"
         raise FileError(f"Job {folder.name} {state}." + (f" See `hvdsafe report {folder}`." if folder.exists() else ""))
     return answer

@@ -15,7 +15,7 @@ from hvdsafe.errors import Error, OptionError, UsageError
 from hvdsafe.util import linux, values
 from hvdsafe.util.text import printable
 
-_JOB_HELP = "a job's name, a unique part of it, or its folder (default: the only running job)"
+_JOB_HELP = "a job's or experiment's name, a unique part of it, or its folder (default: the only running job)"
 _BACKEND_HELP = "default: torch under torchrun or without Horovod, and otherwise horovod"
 
 
@@ -65,15 +65,21 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("program", nargs="*", help="what would follow `python`")
     status = add("status", "show what each rank of a running job does")
     status.add_argument("job", nargs="?", help=_JOB_HELP)
-    status.add_argument("--watch", action="store_true", help="refresh until the job ends")
+    status.add_argument("--watch", action="store_true", help="wait for the job to start, and refresh until it ends")
     dump = add("dump", "show the stacks of all ranks, and leave the job running")
     dump.add_argument("job", nargs="?", help=_JOB_HELP)
     dump.add_argument("--full", action="store_true", help="every frame of every thread")
+    abort = add("abort", "end a running job now, with a report, as its deadline would")
+    abort.add_argument("job", nargs="?", help=_JOB_HELP)
     report = add("report", "show a report, or put one together for a job that was killed")
     report.add_argument("path", nargs="?", help="a report, a job's folder or a folder of jobs (default: the latest)")
     report.add_argument("--rank", type=int, help="show this rank in full")
     report.add_argument("--full", action="store_true", help="show all ranks in full")
     report.add_argument("--trace", metavar="FILE", nargs="?", const="trace.json", help="write a timeline for Perfetto")
+    report.add_argument("--html", metavar="FILE", nargs="?", const="report.html", help="write the report as a web page")
+    history = add("history", "sum up reports by cause and by host")
+    history.add_argument("folders", nargs="*", metavar="DIR", help="folders of jobs (default: that of the option dir)")
+    history.add_argument("--html", metavar="FILE", nargs="?", const="history.html", help="write it as a web page")
     doctor = add("doctor", "check this host, or under a launcher all hosts")
     doctor.add_argument("--backend", choices=["horovod", "torch"], help=_BACKEND_HELP)
     doctor.add_argument("--notify", action="store_true", help="only send a test event to notify and notify_command")

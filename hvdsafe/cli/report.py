@@ -7,20 +7,23 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hvdsafe.cli import jobs
-from hvdsafe.diagnosis import deadlines, time_limits
+from hvdsafe.cli import files, jobs
+from hvdsafe.diagnosis import time_limits
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.errors import FileError, UsageError
 from hvdsafe.jobdir import snapshots, store
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import Limits, RankState
-from hvdsafe.model.verdict import Verdict, ranks_of
+from hvdsafe.model.verdict import Verdict
+from hvdsafe.pages import pages
 from hvdsafe.report import build, render
 from hvdsafe.report.build import Report
 from hvdsafe.retry import history, history_text
-from hvdsafe.util import codec
+from hvdsafe.util import codec, debug
 from hvdsafe.util.text import duration
+
+_WHILE_IT_RUNS = "`hvdsafe status` shows what it does now, and `hvdsafe abort` ends it with a report"
 
 
 def main(given: argparse.Namespace) -> int:
@@ -30,11 +33,17 @@ def main(given: argparse.Namespace) -> int:
         print(json.dumps({"retry": codec.encode(found)}) + "\n" if given.json else history_text.show(found), end="")
         return 0
     try:
-        report = assemble(path) if path.is_dir() else store.read_report(path)
+        report = assemble(path, _is_running(path)) if path.is_dir() else store.read_report(path)
         print(_show(report, path, given), end="")
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise FileError(f"{path} is damaged ({error!r}). report.txt beside it may still be whole.") from error
     return 0
+
+
+def _is_running(folder: Path) -> bool:
+    with debug.ignoring(FileError):  # a folder that may only be read
+        return jobs.is_running(folder)
+    return False
 
 
 def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
@@ -42,11 +51,10 @@ def _show(report: Report, path: Path, given: argparse.Namespace) -> str:
     if not entries:
         raise UsageError(f"There is no rank {given.rank}: the job had ranks 0 to {len(report['ranks']) - 1}.")
     if given.trace:
-        try:
-            Path(given.trace).write_text(json.dumps(timeline(entries)))
-        except OSError as error:
-            raise FileError(f"Cannot write {given.trace}: {error.strerror}.") from error
+        files.write(given.trace, json.dumps(timeline(entries)))
         return f"Wrote {given.trace}. Open it in Perfetto or chrome://tracing.\n"
+    if given.html:
+        return files.write_page(given.html, pages.of_report(report))
     folder = (path if path.is_dir() else path.parent).resolve()
     retried = history.of_job(folder.parent, folder.name)
     if given.json:
@@ -86,31 +94,25 @@ def _was_restarted_without_reports(retried: history.History) -> bool:
     return len(retried.attempts) > 1 and not any(record.job for record in retried.attempts)
 
 
-def assemble(folder: Path) -> Report:
+def assemble(folder: Path, is_running: bool = False) -> Report:
     found = snapshots.read(folder, now=0.0)
     if not found.states:
         raise FileError(f"The ranks' files in {folder} are damaged or from a newer hvdsafe.")
     job = Job(0.0, [found.states.get(rank, RankState(rank)) for rank in range(found.size)], Limits(silence=3600.0))
     stalled = time_limits.stalled_for(job)
-    why = "put together from the ranks' last files, since no report was written: "
+    why = f"put together from the ranks' last files{'' if is_running else ', since no report was written'}: "
     was_moving = found.was_moving or stalled <= 0
     if was_moving:
         verdict = Verdict(Cause.UNKNOWN, (), why + "the job was still moving then")
     else:
         unheard = {state.rank for state in job.having(Role.LOST)}
-        why += f"no progress for {duration(stalled)} then"
-        working = time_limits.at_work(job, within=stalled / 2)
-        if working:
-            verdict = Verdict(Cause.LATE, ranks_of(working), f"{why}; {deadlines.still_working(working)}")
-        else:
-            verdict = deadlines.name_culprits(job, why, ignoring=unheard)
-    report = build.build(
-        refine(verdict, job, found.evidence), job, found.evidence, {**found.about, "action": "assembled"}
-    )
+        verdict = time_limits.blame_now(job, why + f"no progress for {duration(stalled)} then", unheard)
+    about = {**found.about, "action": "running" if is_running else "assembled"}
+    report = build.build(refine(verdict, job, found.evidence), job, found.evidence, about)
     if was_moving:
-        report.update(
-            summary="The job left no report.", who="", next="if it is not running, ask the scheduler what ended it"
-        )
+        report.update(summary="The job left no report.", who="", next="ask the scheduler what ended it")
+    if is_running:
+        report.update(summary="" if was_moving else report["summary"], next=_WHILE_IT_RUNS)
     return report
 
 

@@ -17,17 +17,20 @@ from typing import Any, Dict
 from hvdsafe.cli import jobs
 from hvdsafe.diagnosis.roles import Role
 from hvdsafe.errors import FileError
+from hvdsafe.jobdir import store
 from hvdsafe.jobdir.requests import Kind
+from hvdsafe.report.render import name_of
 from hvdsafe.util import debug
 from hvdsafe.util.text import duration, name_ranks, pack_ranks, printable, shorten, step_duration
 
+_START_LIMIT = 1800.0  # the default of startup_timeout
 _MAX_ROWS = 16
 _COLUMNS = {"rank": "<", "host": "<", "phase": "<", "step": ">", "per step": ">", "in": "<", "for": ">", "GPU": ">"}
 _Entry = Dict[str, Any]
 
 
 def main(given: argparse.Namespace) -> int:
-    answers = _answers(jobs.find(given.job), given.watch)
+    answers = _follow(given.job) if given.watch else [jobs.ask(jobs.find(given.job), Kind.STATUS)]
     is_terminal, shown = sys.stdout.isatty(), 0
     for answer in answers:
         if given.json:
@@ -42,12 +45,35 @@ def main(given: argparse.Namespace) -> int:
     return 0
 
 
-def _answers(folder: Path, watch: bool) -> Iterator[dict[str, Any]]:
-    yield jobs.ask(folder, Kind.STATUS)
-    with debug.ignoring(FileError):
-        while watch:
-            time.sleep(1.0)
-            yield jobs.ask(folder, Kind.STATUS)
+def _follow(job: str | None) -> Iterator[dict[str, Any]]:
+    while True:
+        folder, answer = _await_start(job)
+        with debug.ignoring(FileError):
+            while True:
+                yield answer
+                time.sleep(1.0)
+                answer = jobs.ask(folder, Kind.STATUS)
+        # A job gets its name and its own folder at the end of init.
+        if "job" in answer or (folder / store.REPORT).exists():
+            return
+        job = str(folder.parent)
+
+
+def _await_start(job: str | None) -> tuple[Path, dict[str, Any]]:
+    deadline, has_told = time.monotonic() + _START_LIMIT, False
+    while True:
+        try:
+            folder = jobs.find(job)
+            return folder, jobs.ask(folder, Kind.STATUS)
+        except FileError:
+            named = [Path(job), jobs.default_base() / job] if job else []
+            has_ended = any((folder / store.REPORT).exists() for folder in named)
+            if has_ended or time.monotonic() > deadline:
+                raise
+        if not has_told:
+            print(f"Waiting for the job to start, for up to {duration(_START_LIMIT)}.", file=sys.stderr)
+        has_told = True
+        time.sleep(1.0)
 
 
 def view(answer: dict[str, Any], width: int) -> list[str]:
@@ -58,7 +84,7 @@ def view(answer: dict[str, Any], width: int) -> list[str]:
     for row in rows[:_MAX_ROWS]:
         mark = " slow" if row[0]["rank"] in slow else " *" if row[0]["rank"] in awaited else ""
         table.append([printable(cell) for cell in _cells(row, mark)])
-    lines = [f"job {answer.get('job', '?')}, {len(entries)} ranks, {answer.get('command', '')}"]
+    lines = [f"job {answer.get('job', 'in init')}, {len(entries)} ranks, {name_of(answer)}"]
     hidden = sum(map(len, rows[_MAX_ROWS:]))
     if hidden:
         lines.append(f"{hidden} more ranks are not shown; --json has them all")
@@ -68,6 +94,8 @@ def view(answer: dict[str, Any], width: int) -> list[str]:
         lines.append(answer["slow"]["text"])
     if answer.get("spared"):
         lines.append(answer["spared"])
+    elif answer.get("stall"):
+        lines.append(answer["stall"]["text"])
     title, *notes = (textwrap.wrap(printable(line), width) for line in lines)
     return [*title, *_aligned(table, width), *(line for note in notes for line in note)]
 

@@ -80,18 +80,21 @@ def raised_in_its_last_collective(state: RankState) -> bool:
 def blame_mismatch(job: Job, waiting: Sequence[RankState]) -> Verdict | None:
     """If these ranks wait in different collectives, blames all but the largest side."""
     by_place: dict[tuple[str, str, str], list[RankState]] = defaultdict(list)
+    are_groups_known = all(any(count.is_awaited for count in state.groups.counts) for state in waiting)
     for state in waiting:
+        # Two waits of the same name may still differ in what the rank owes, or in their group.
         owed = job.owed(state) if state.work.doing is not Doing.VOTE else None
-        by_place[describe(state), state.work.among, owed or ""].append(state)
+        groups = [count.group for count in state.groups.counts if count.is_awaited and are_groups_known]
+        difference = f" without submitting {owed}" if owed else "".join(f" of {group}" for group in groups[:1])
+        by_place[describe(state), state.work.among, difference].append(state)
     if len(by_place) < 2:
         return None
     places = sorted(by_place, key=lambda place: (-len(by_place[place]), place))
     sides = [by_place[place] for place in places]
     names = [name for name, _, _ in places]
     told = []
-    for (name, _, owed), side in zip(places, sides):
-        difference = f" without submitting {owed}" if owed and names.count(name) > 1 else ""
-        told.append(f"{ranks_do(ranks_of(side), 'is', 'are')} in {name}{difference}")
+    for (name, _, difference), side in zip(places, sides):
+        told.append(f"{ranks_do(ranks_of(side), 'is', 'are')} in {name}{difference if names.count(name) > 1 else ''}")
     verdict = calls.blame_minority(list(map(ranks_of, sides)), told)
     derailed = [ranks_of(side) for side in sides if all(map(raised_in_its_last_collective, side))]
     if verdict.culprits or len(derailed) != 1:

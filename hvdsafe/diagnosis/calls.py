@@ -14,14 +14,20 @@ from hvdsafe.util.text import name_ranks, ranks_do, unpack_ranks
 _SIDES_TOLD = 4
 
 
-def decide(job: Job) -> Verdict | None:
-    """Returns a verdict if the calls alone show a mismatch or a failed transfer."""
+def by_collective(job: Job) -> dict[tuple[str, int], dict[int, Call]]:
+    """Returns, for each group and number, the calls by rank."""
     by_rank: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
     for state in job.states:
         for call in state.queue.calls:
             if call.number or call.state is CallState.RUNNING:  # any other transfer may be of another message
                 by_rank[call.group, call.number][state.rank] = call
-    unfinished = [calls for calls in by_rank.values() if any(c.state is not CallState.FINISHED for c in calls.values())]
+    return by_rank
+
+
+def decide(job: Job) -> Verdict | None:
+    """Returns a verdict if the calls alone show a mismatch or a failed transfer."""
+    found = by_collective(job).values()
+    unfinished = [calls for calls in found if any(c.state is not CallState.FINISHED for c in calls.values())]
     different = next((calls for calls in unfinished if len({call.signature for call in calls.values()}) > 1), None)
     return _mismatch(different) if different else _failed_transfer(job, unfinished)
 

@@ -218,4 +218,7 @@ def blame_early_exit(gone: Sequence[RankState], needing: Sequence[RankState]) ->
     others = ranks_do(ranks_of(needing), "still needs", "still need")
     furthest = how_far(max(gone, key=lambda state: state.pace.step))
     why = f"{name_ranks(ranks_of(gone))} ended{how} ({furthest}), but {others} {'it' if len(gone) == 1 else 'them'}"
-    return Verdict(Cause.EARLY_EXIT, ranks_of(gone), why, status=max(statuses, default=None))
+    # A program that catches the error of a framework's call, and then exits with a failure, has failed of that error.
+    have_failed = all(exit_status(state) and state.trouble.last_error for state in gone)
+    cause = Cause.EXCEPTION if have_failed else Cause.EARLY_EXIT
+    return Verdict(cause, ranks_of(gone), why, status=max(statuses, default=None))

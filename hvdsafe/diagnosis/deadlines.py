@@ -52,7 +52,7 @@ def _is_excused(job: Job, lost: RankState) -> bool:
 
 def blame_quiet_job(job: Job, why: str) -> Verdict | None:
     """Returns None while a rank that is out of reach may still be working."""
-    if any(state.phase <= Phase.INIT for state in job.present):
+    if is_starting(job):
         return blame_start(job, why)
     synced_at = max(state.pace.synced_at for state in job.states)
     lost, has_own_suspect = job.having(Role.LOST), bool(job.having(Role.ON_ITS_OWN))
@@ -61,6 +61,10 @@ def blame_quiet_job(job: Job, why: str) -> Verdict | None:
     if quiet_for(job) < job.limits.busy_timeout and (excused or (cut_off and not has_own_suspect)):
         return None
     return name_culprits(job, why, ignoring=excused | cut_off if has_own_suspect else set())
+
+
+def is_starting(job: Job) -> bool:
+    return any(state.phase <= Phase.INIT for state in job.present)
 
 
 def _is_ending(job: Job) -> bool:
@@ -122,6 +126,8 @@ def _all_wait_in_different_places(job: Job) -> bool:
 
 
 def name_culprits(job: Job, why: str, ignoring: set[int]) -> Verdict:
+    if is_starting(job):
+        return blame_start(job, why)
     candidates = [state for state in job.states if state.rank not in ignoring]
     verdict = blame(job, candidates, why)
     if verdict.cause in (Cause.UNREACHABLE, Cause.FROZEN):

@@ -34,13 +34,11 @@ def _by_refinement(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence])
         return _with_last_words(verdict, evidence)
     if refinement is Refinement.GPUS_AND_STACKS:
         judged = gpus.judge(verdict, job, evidence)
-        judged = _by_stacks(judged, job, evidence) if judged is verdict or judged.cause is Cause.STUCK else judged
+        judged = by_stacks(judged, job, evidence) if judged is verdict or judged.cause is Cause.STUCK else judged
         return _by_blocked_driver(judged, job, evidence)
     if refinement is Refinement.GPUS:
         judged = verdict if verdict.final else gpus.judge(verdict, job, evidence)
-        if judged.cause is Cause.STUCK:
-            return _by_stacks(judged, job, evidence)
-        return _with_lines(judged, job, evidence) if judged.cause is Cause.MISMATCH else judged
+        return by_stacks(judged, job, evidence) if judged.cause is Cause.STUCK else judged
     if refinement is Refinement.UNHOOKED_WAITS:
         # Ranks that have run ahead to their end wait there for the collectives that they have queued.
         judged = gpus.judge(verdict, job, evidence) if any(state.queue.unfinished for state in job.states) else verdict
@@ -48,12 +46,6 @@ def _by_refinement(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence])
             return judged
         return _by_blocked_driver(_by_unhooked_waits(verdict, job, evidence), job, evidence)
     return verdict
-
-
-def _with_lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
-    """Adds where in the program each side of a mismatch waits, unless its queued call has said so."""
-    ranks = [state.rank for state in job.having(Role.WAITING) if not state.queue.calls]
-    return verdict._replace(why=verdict.why + stacks.lines_of(ranks, evidence))
 
 
 def _by_blocked_driver(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
@@ -80,7 +72,8 @@ def _with_last_words(verdict: Verdict, evidence: Mapping[int, Evidence]) -> Verd
     return verdict
 
 
-def _by_stacks(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+def by_stacks(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+    """Finds the rank that still executes an op, clears those that only wait, and tells a wait for input."""
     if verdict.cause is Cause.UNKNOWN:
         in_step = [rank for rank in verdict.suspects if job.roles[rank] is Role.UNDECIDED]
         executing = tuple(rank for rank in in_step if stacks.executes_an_op(evidence.get(rank, NO_EVIDENCE)))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from hvdsafe.diagnosis import backend_timeout, certain, deadlines, time_limits
 from hvdsafe.diagnosis.roles import Job
+from hvdsafe.model.causes import Cause
 from hvdsafe.model.verdict import Spared, Verdict
+from hvdsafe.util.text import duration
 
 
 def diagnose(job: Job) -> Verdict | Spared:
@@ -24,3 +26,11 @@ def diagnose(job: Job) -> Verdict | Spared:
         or deadlines.hard_deadline(job)
     )
     return verdict or time_limits.decide(job)
+
+
+def on_request(job: Job) -> Verdict:
+    """Returns the verdict on a job that is spared, and that its user ends with `hvdsafe abort`."""
+    stalled = time_limits.longest_stall(job)
+    if not stalled and not any(state.stopped for state in job.present):
+        return Verdict(Cause.MANUAL, (), "it was ended with `hvdsafe abort`", final=True)
+    return time_limits.blame_now(job, f"ended with `hvdsafe abort` after {duration(stalled)} without progress", set())

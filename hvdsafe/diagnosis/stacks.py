@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from hvdsafe.model.evidence import NO_EVIDENCE, Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
-from hvdsafe.model.frames import file_and_line, is_users
+from hvdsafe.model.evidence import Child, Evidence, NativeFrame, NativeThread, PythonFrame, PythonThread
+from hvdsafe.model.frames import is_ours, is_users
 from hvdsafe.model.signatures import Signature
-from hvdsafe.util.text import ranks_do
 
-_LINES_TOLD = 4
-_IDLE_IN_SYSTEM_LIBRARY = re.compile(r"blas_thread_server|handle_fildes_io|gomp_.*barrier_wait")
+# The background threads are those of the allocator jemalloc.
+_IDLE_IN_SYSTEM_LIBRARY = re.compile(r"blas_thread_server|handle_fildes_io|gomp_.*barrier_wait|background_thread")
 _PYTHON_WAIT = re.compile(r"/(threading|selectors|queue|concurrent/futures/thread|multiprocessing/connection)\.py$")
 _WORK_QUEUE = re.compile(r"/multiprocessing/(connection|synchronize|queues|forkserver|resource_tracker)\.py$")
+
+
+_NEXT_ITEM = ("__next__", "__iter__", "__getitem__")
 
 
 def symbols(thread: NativeThread) -> str:
@@ -37,7 +38,7 @@ def is_idle_in_python(thread: PythonThread) -> bool:
 def awaits_work(child: Child) -> bool:
     """Returns whether it is a pool's or loader's worker that has nothing to do, or one of multiprocessing's servers."""
     files = [frame.file for frame in child.frames if not frame.file.endswith("/selectors.py")]
-    return bool(files) and bool(_WORK_QUEUE.search(files[-1]))
+    return bool(files) and bool(_WORK_QUEUE.search(files[-1])) and not child.is_stopped
 
 
 def is_executing(native: NativeThread) -> bool:
@@ -73,24 +74,23 @@ def calls_driver_from_network_library(evidence: Evidence) -> bool:
     return False
 
 
-def lines_of(ranks: Sequence[int], evidence: Mapping[int, Evidence]) -> str:
-    """Returns the line of the user's at which each rank is, as clauses to add to a sentence."""
-    by_line = collections.defaultdict(list)
-    for rank in ranks:
-        found = evidence.get(rank, NO_EVIDENCE)
-        frames = [frame for frame in found.traceback or found.main_frames if is_users(frame.file)]
-        if frames:
-            by_line[file_and_line(frames[-1].file, frames[-1].line)].append(rank)
-    return "".join(f"; {ranks_do(same, 'is', 'are')} at {line}" for line, same in list(by_line.items())[:_LINES_TOLD])
-
-
 def waits_for_own_kernel(evidence: Evidence) -> bool:
     """Returns whether an op that computes waits for its stream. A wait for the whole GPU includes collectives."""
     in_ops = [symbols(thread) for thread in evidence.native if is_executing(thread)]
     return any(Signature.STREAM_WAIT.is_in(op) and not Signature.COLLECTIVE_OP.is_in(op) for op in in_ops)
 
 
+def _is_in_loader(frames: Sequence[PythonFrame]) -> bool:
+    """Returns whether they are those of a known loader, or of any iterator that waits for another thread or process."""
+    if any(Signature.LOADER_FILE.is_in(frame.file) for frame in frames):
+        return True
+    is_iterating = any(frame.function in _NEXT_ITEM and not is_ours(frame.file) for frame in frames)
+    return is_iterating and bool(_PYTHON_WAIT.search(frames[-1].file))
+
+
 def waits_for_input(evidence: Evidence) -> bool:
+    if _is_in_loader(evidence.main_frames):
+        return True
     if evidence.native:
         all_symbols = "\n".join(map(symbols, evidence.native))
         return Signature.PIPELINE_WAIT.is_in(all_symbols) or Signature.QUEUE_WAIT.is_in(all_symbols)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from hvdsafe.diagnosis.blame import blame
 from hvdsafe.diagnosis.deadlines import (
     blame_quiet_job,
+    is_starting,
+    name_culprits,
     quiet_for,
     quiet_limit,
     still_working,
@@ -18,6 +20,8 @@ from hvdsafe.model.causes import Cause
 from hvdsafe.model.state import NEVER, Doing, Phase, RankState, Waiting
 from hvdsafe.model.verdict import Spared, Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks
+
+_STANDSTILL = 5.0  # seconds; a monitor looks every 1.5 s at most, so a shorter one may be no pause at all
 
 
 class Ends(NamedTuple):
@@ -59,6 +63,43 @@ def decide(job: Job) -> Verdict | Spared:
 def stalled_for(job: Job) -> float:
     """Returns how long no rank has made progress, or been in a section with a limit of its own."""
     return job.now - max((state.stalled_since for state in job.present), default=job.now)
+
+
+def longest_stall(job: Job) -> float:
+    """Returns the longest time for which some rank has made no progress. Zero while all keep their pace."""
+    running = [state for state in job.present if not state.stopped]
+    seconds = job.now - min((max(state.pace.progress_at, state.pace.phase_at) for state in running), default=job.now)
+    step_time = max((state.pace.step_time for state in running), default=0.0)
+    return seconds if seconds >= min(max(_STANDSTILL, 3 * step_time), job.limits.warn_after) else 0.0
+
+
+def blame_now(job: Job, why: str, ignoring: set[int]) -> Verdict:
+    """Returns the verdict on a stalled job whose deadline has not passed, as if it had."""
+    recent = longest_stall(job) / 2
+    stepping = [state for state in job.having(Role.ON_ITS_OWN) if state.pace.progress_at > job.now - recent]
+    working = [state for state in at_work(job, recent) or stepping if not state.stopped]
+    if working and not is_starting(job):
+        return Verdict(Cause.LATE, ranks_of(working), f"{why}; {still_working(working)}")
+    return name_culprits(job, why, ignoring)
+
+
+def time_left(job: Job) -> tuple[float, str]:
+    """Returns when a stalled job ends if all goes on as now, and by which limit. That may be never."""
+    ends = [_latest_end(job)]
+    quiet, (limit, limit_in_words) = quiet_for(job), quiet_limit(job)
+    # Native code that uses the CPU may be a wait, which only the examination at the deadline tells.
+    is_blocked = all(ENDED_BY[job.waiting(state)[0]].at_timeout or job.spins(state) for state in job.present)
+    if is_blocked and quiet >= min(_STANDSTILL, job.limits.warn_after):
+        ends.append((max(limit - quiet, 0.0), limit_in_words))
+    declared = [state.limit.excused_until - job.now for state in job.present if state.limit.excused_until > job.now]
+    return min(ends + [(seconds, "the timeout of a section") for seconds in declared])
+
+
+def _latest_end(job: Job) -> tuple[float, str]:
+    is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
+    left = max(job.limits.busy_timeout - _busy_for(job), 0.0) if is_limited else math.inf
+    reason = f"busy_timeout is {duration(job.limits.busy_timeout)}"
+    return min((left, reason), (time_until_backend_gives_up(job), "the process group's own timeout"))
 
 
 def _limited(job: Job) -> list[RankState]:
@@ -139,10 +180,7 @@ def _spare(job: Job, limit: float) -> Spared:
 
 
 def _end_in_words(job: Job, limit: float) -> str:
-    is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
-    left = max(job.limits.busy_timeout - _busy_for(job), 0.0) if is_limited else math.inf
-    reason = f"busy_timeout is {duration(job.limits.busy_timeout)}"
-    left, reason = min((left, reason), (time_until_backend_gives_up(job), "the process group's own timeout"))
+    left, reason = _latest_end(job)
     if left < limit:
         return f"Unless it makes progress, the job ends in {duration(left)} ({reason})."
     latest = f", and in {duration(left)} at the latest ({reason})" if left < math.inf else ""

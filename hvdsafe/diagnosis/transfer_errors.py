@@ -7,7 +7,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hvdsafe.diagnosis import calls, stacks
+from hvdsafe.diagnosis import calls
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
@@ -23,7 +23,7 @@ _DEATHS = (Cause.CRASH, Cause.EXCEPTION)
 
 def judge(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
     if verdict.cause in _DEATHS and Signature.SIZE_MISMATCH.is_in(verdict.why):
-        return _blame_other_size(verdict, job, evidence)
+        return _blame_other_size(verdict, job)
     if verdict.cause not in (*_DEATHS, Cause.STUCK, Cause.UNKNOWN, Cause.NETWORK):
         return verdict
     errors = _network_errors(job, evidence)
@@ -67,7 +67,7 @@ def _network_errors(job: Job, evidence: Mapping[int, Evidence]) -> dict[int, str
     return errors
 
 
-def _blame_other_size(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
+def _blame_other_size(verdict: Verdict, job: Job) -> Verdict:
     by_call = defaultdict(list)
     for state in job.states:
         if _last_collective(state):
@@ -79,10 +79,7 @@ def _blame_other_size(verdict: Verdict, job: Job, evidence: Mapping[int, Evidenc
     sides = [by_call[name] for name in names]
     told = [f"{ranks_do(side, 'has', 'have')} called {name}" for name, side in zip(names, sides)]
     blamed = calls.blame_minority(sides, told)
-    lines = stacks.lines_of([rank for side in sides for rank in side], evidence)
-    return blamed._replace(
-        why=f"{blamed.why}{lines}; {aborted}", final=True, status=verdict.status, advice=_MATCH_THE_SIZES
-    )
+    return blamed._replace(why=f"{blamed.why}; {aborted}", final=True, status=verdict.status, advice=_MATCH_THE_SIZES)
 
 
 def _last_collective(state: RankState) -> str:

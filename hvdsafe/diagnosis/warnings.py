@@ -6,8 +6,8 @@ import enum
 from collections import defaultdict
 
 from hvdsafe.diagnosis import deadlines
-from hvdsafe.diagnosis.roles import Job, Role, describe, may_wait_for_gpu
-from hvdsafe.model.state import Phase
+from hvdsafe.diagnosis.roles import Job, Role, may_wait_for_gpu
+from hvdsafe.model.causes import Cause
 from hvdsafe.model.verdict import Verdict, ranks_of
 from hvdsafe.util.text import duration, name_ranks, ranks_do
 
@@ -30,38 +30,14 @@ def awaited(job: Job) -> tuple[int, ...]:
     return ranks_of(job.having(Role.LOST) or stopped or job.having(Role.ON_ITS_OWN) or job.having(Role.UNDECIDED))
 
 
-def knows_suspect(job: Job) -> bool:
-    """Returns whether a culprit can be named yet. Inside a compiled step, that takes the backend's stall warning."""
-    return _names_a_suspect(job, deadlines.name_culprits(job, "", ignoring=set()))
+def suspicion(job: Job) -> Verdict:
+    """Returns whom a deadline would blame now, going by the states alone."""
+    return deadlines.name_culprits(job, "", ignoring=set())
 
 
-def _names_a_suspect(job: Job, verdict: Verdict) -> bool:
-    return 0 < len(verdict.culprits) < max(len(job.states), 2)
-
-
-def suspects(job: Job) -> tuple[int, ...]:
-    verdict = deadlines.name_culprits(job, "", ignoring=set())
-    return verdict.culprits or verdict.suspects
-
-
-def stall_warning(job: Job) -> str:
-    quiet = duration(deadlines.quiet_for(job))
-    limit, reason = deadlines.quiet_limit(job)
-    when = f" The {reason}." if limit < float("inf") else ""
-    left = deadlines.time_until_backend_gives_up(job)
-    if left < limit - deadlines.quiet_for(job):
-        when = f" The process group's own timeout passes in {duration(left)}."
-    if any(state.phase <= Phase.INIT for state in job.present):
-        return f"init has not finished, and nothing has happened for {quiet}.{when}"
-    verdict = deadlines.name_culprits(job, "", ignoring=set())
-    named = set(verdict.culprits or verdict.suspects)
-    places = sorted({describe(state) for state in job.present if state.rank in named})
-    where = f"in {' or '.join(places[:2])}" if places else ""
-    if _names_a_suspect(job, verdict):
-        suspect = f"Suspect: {name_ranks(named)} {where}".rstrip()
-    else:
-        suspect = f"No suspect yet; ranks are {where or 'idle'}"
-    return f"no progress for {quiet}. {suspect}.{when}"
+def names_a_suspect(job: Job, verdict: Verdict) -> bool:
+    """Returns whether it singles ranks out. Inside a compiled step, that takes the backend's stall warning."""
+    return 0 < len(verdict.culprits) < max(len(job.states), 2) or verdict.cause is Cause.MISMATCH
 
 
 def link_warnings(job: Job) -> dict[Notice, str]:

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Dict
 
+from hvdsafe.events.services import without_markup
 from hvdsafe.util import scrub
-from hvdsafe.util.text import printable
+from hvdsafe.util.text import printable, shorten
 
 FILE = "events.jsonl"
+_LONGEST_HEADLINE = 1500  # Discord takes 2,000 characters in all
 JobEvent = Dict[str, Any]
 
 
@@ -21,6 +23,7 @@ class Kind(enum.Enum):
     SLOW = "slow"
     RECOVERED = "recovered"
     ABORT = "abort"
+    FINISHED = "finished"
     RESTART = "restart"
     GIVE_UP = "give_up"
     TEST = "test"
@@ -30,23 +33,28 @@ def make(
     kind: Kind,
     headline: str,
     *,
+    name: str,
     job: str,
     attempt: int,
     ranks: Iterable[int] = (),
     hosts: Iterable[str] = (),
     **details: object,
 ) -> JobEvent:
-    # A chat shows only `text`, so that names the job and the hosts too.
+    # A chat shows only `text`, so that names the experiment, the job and the hosts too.
     named_hosts = sorted(set(filter(None, hosts)))
     where = f", on {', '.join(named_hosts[:4])}{', ...' if named_hosts[4:] else ''}" if named_hosts else ""
+    origin = ", ".join(filter(None, ("hvdsafe", name, f"job {job}{where}")))
     return {
         "event": kind.value,
+        "name": scrub.text(name),
         "job": job,
         "attempt": attempt,
         "time": datetime.datetime.now().astimezone().isoformat(timespec="milliseconds"),
         "ranks": sorted(ranks),
         "hosts": named_hosts,
-        "text": printable(f"{headline[:1].upper()}{headline[1:]} (hvdsafe, job {job}{where})"),
+        "text": without_markup(
+            printable(f"{headline[:1].upper()}{shorten(headline[1:], _LONGEST_HEADLINE)} ({origin})")
+        ),
         **scrub.data(details),
     }
 

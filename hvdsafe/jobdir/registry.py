@@ -16,7 +16,7 @@ def _home() -> Path:
 
 def register(folder: Path, about: dict[str, Any]) -> None:
     _home().mkdir(parents=True, exist_ok=True)
-    kept = {key: about[key] for key in ("time", "command", "size")}
+    kept = {key: about[key] for key in ("time", "name", "command", "size")}
     store.write_json(_home() / f"{folder.name}.json", {**kept, "job": folder.name, "folder": str(folder)})
 
 
@@ -25,10 +25,11 @@ def unregister(folder: Path) -> None:
         (_home() / f"{folder.name}.json").unlink()
 
 
-def folders() -> list[Path]:
-    """Returns the folders of the owner's jobs that have not been seen to end, the newest last."""
+def names() -> dict[Path, str]:
+    """Returns the experiment's name by folder, for the owner's jobs that have not been seen to end, the newest last."""
     jobs = []
     for path in _home().glob("*.json"):
         with debug.ignoring(FileError):
             jobs.append(store.read_json(path, {"job": str, "folder": str}))
-    return [Path(job["folder"]) for job in sorted(jobs, key=lambda job: str(job.get("time")))]
+    jobs.sort(key=lambda job: str(job.get("time")))
+    return {Path(job["folder"]): str(job.get("name", "")) for job in jobs}

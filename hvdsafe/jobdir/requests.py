@@ -1,6 +1,6 @@
 """How the command line asks a running job things.
 
-Requests are files, so they work from any host that shares the job's folder, need no open port, and let in exactly
+Requests are files, so they work from any host that shares the job's folder, need no open port, and let in only
 those who may write to that folder. Folders are listed rather than files polled, which NFS would answer from its cache.
 """
 
@@ -23,6 +23,7 @@ _POLL = 0.05
 class Kind(enum.Enum):
     STATUS = "status"
     DUMP = "dump"
+    ABORT = "abort"
 
 
 class Request(NamedTuple):
@@ -37,8 +38,14 @@ class Request(NamedTuple):
 
 
 def pending(folder: Path) -> list[Request]:
-    matches = (re.fullmatch(r"ask-(status|dump)-([^-]+)", name) for name in os.listdir(folder))
-    return [Request(Kind(match[1]), match[2]) for match in matches if match]
+    matches = (re.fullmatch(r"ask-(status|dump|abort)-([^-]+)", name) for name in os.listdir(folder))
+    found = [Request(Kind(match[1]), match[2]) for match in matches if match]
+    return [request for request in found if _is_allowed(request, folder)]
+
+
+def _is_allowed(request: Request, folder: Path) -> bool:
+    # Colleagues can often write to a project's folders. Only who could kill the job may end it.
+    return request.kind is not Kind.ABORT or request.path_in(folder).lstat().st_uid in (0, folder.stat().st_uid)
 
 
 def reply(folder: Path, request: Request, answer: dict[str, Any]) -> None:
@@ -61,6 +68,8 @@ def ask(folder: Path, kind: Kind, seconds: float) -> dict[str, Any] | None:
     deadline = time.monotonic() + seconds
     try:
         request.touch()
+        if not _is_allowed(asked, folder):
+            raise FileError(f"Job {folder.name} is another user's. Only its owner can end it.")
         while True:
             names = os.listdir(folder)
             if answer.name in names:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict, Optional, Tuple
 
+from hvdsafe.diagnosis.roles import Job
 from hvdsafe.errors import FileError
 from hvdsafe.jobdir import store
 from hvdsafe.link import wire
 from hvdsafe.link.topology import MAX_RANKS
 from hvdsafe.model.evidence import Evidence
-from hvdsafe.model.state import RankState, Waiting
+from hvdsafe.model.state import Phase, Process, RankState, Waiting
 from hvdsafe.util import codec, debug
 
 _OLD_STALL = 60.0  # the default warn_after of version 0.1
@@ -41,6 +42,16 @@ class Snapshots:
     evidence: Dict[int, Evidence] = field(default_factory=dict)
     about: Dict[str, Any] = field(default_factory=dict)
     was_moving: bool = False  # some rank was not stalled when its file was written
+
+    def complete(self, job: Job, own: RankState) -> Job:
+        """Returns the job with these states in place of those that a monitor without a link lacks."""
+        # Once its rank is through init, so are all: one without a file only has a folder that it cannot see.
+        unseen = Process(is_unwatched=own.phase > Phase.INIT)
+        states = [
+            state if state.pid else self.states.get(state.rank) or state._replace(process=unseen)
+            for state in job.states
+        ]
+        return Job(job.now, states, job.limits)
 
 
 def path_of(folder: Path, rank: int) -> Path:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import stat
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +45,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 def read_json(path: Path, fields: Mapping[str, type]) -> dict[str, Any]:
     """Returns a file of hvdsafe's that has these fields. Anything else raises a FileError that says what is wrong."""
     try:
-        if path.stat().st_size > MAX_FILE_SIZE:
+        found = path.stat()
+        if not stat.S_ISREG(found.st_mode):  # reading a pipe or a device may never end
+            raise FileError(f"{path} is not a regular file, so it is no file of hvdsafe's.")
+        if found.st_size > MAX_FILE_SIZE:
             raise FileError(f"{path} is larger than {MAX_FILE_SIZE >> 20} MiB, so it is no file of hvdsafe's.")
         content = json.loads(path.read_bytes())
     except OSError as error:

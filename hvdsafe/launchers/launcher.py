@@ -68,6 +68,10 @@ def note_failure(text: str, failed_on: float) -> None:
         launcher.note_failure(text, failed_on)
 
 
+def scheduled_name() -> str:
+    return slurm.job_name()
+
+
 def new_job_name() -> str:
     parts = (re.sub(r"[^\w.]", "_", slurm.job_id())[:40], time.strftime("%Y%m%d-%H%M%S"), os.urandom(2).hex())
     return "-".join(filter(None, parts))

@@ -1,8 +1,9 @@
-"""Slurm's srun, and the job ids of all schedulers."""
+"""Slurm's srun, and the job ids and names of all schedulers."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 from hvdsafe.launchers.description import Launcher, Parent, parent_has_name, values_of
@@ -10,6 +11,18 @@ from hvdsafe.util import debug
 
 STEP_DAEMON = "slurmstepd"
 _JOB_IDS = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID")
+_JOB_NAMES = ("SLURM_JOB_NAME", "JOB_NAME", "PBS_JOBNAME", "LSB_JOBNAME")
+# Without a name of the user's, a job is called after its first command, or after the way it was submitted.
+_NO_NAME = re.compile(
+    r"(ba|z|t?c)?sh|python[\d.]*|mpirun|mpiexec|torchrun|hvdsafe|env|sbatch|wrap|interactive|stdin|qr?login",
+    re.IGNORECASE,
+)
+
+
+def job_name() -> str:
+    """Returns the name that the user has given the scheduler, if any."""
+    names = [os.environ.get(name, "") for job, name in zip(_JOB_IDS, _JOB_NAMES) if os.environ.get(job)]
+    return next((name for name in names if name and not _NO_NAME.fullmatch(name)), "")
 
 
 def job_id() -> str:

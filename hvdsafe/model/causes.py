@@ -25,6 +25,7 @@ class Cause(str, enum.Enum):
     INIT_TIMEOUT = "init_timeout"
     EXIT_TIMEOUT = "exit_timeout"
     REQUESTED = "requested"
+    MANUAL = "manual"
     UNKNOWN = "unknown"
     INTERRUPTED = "interrupted"  # ends what is left of the job, and is never reported
 
@@ -42,7 +43,7 @@ class Refinement(enum.Enum):
 class Traits(NamedTuple):
     one_did: str = ""  # follows "Rank 3"
     several_did: str = ""  # follows "Ranks 3-4", where that differs
-    advice: str = ""  # {host} stands for the culprits' hosts
+    advice: str = ""  # {host} stands for the culprits' hosts; `report/advice.py` words the other fields
     without_culprit: str = "The job does not move, and the evidence names no culprit."
     who_without_culprit: str = "undecided; suspects: "
     refinement: Refinement = Refinement.NONE
@@ -66,7 +67,7 @@ TRAITS = {
     Cause.GPU_ERROR: Traits(
         "hit a GPU error",
         advice="an earlier kernel or a degenerate batch is the likely cause, and the call that failed only found it; "
-        "HVDSAFE_SYNC_STEPS=1 pins it to its step",
+        "{to_find_the_kernel}",
         refinement=Refinement.LAST_WORDS,
         probes_gpus=True,
         takes_native_stacks=False,
@@ -127,7 +128,7 @@ TRAITS = {
     Cause.EARLY_EXIT: Traits(
         "left while others still needed it",
         "left while others still needed them",
-        "if the data is uneven or one rank stops early, loop over hvdsafe.iterate(batches)",
+        "{to_stop_together}",
         refinement=Refinement.LAST_WORDS,
         takes_native_stacks=False,
         quotes_thread_error=True,
@@ -163,6 +164,12 @@ TRAITS = {
         advice="the program ended itself for the reason above",
         takes_native_stacks=False,
         ends_under_warn=True,
+    ),
+    Cause.MANUAL: Traits(
+        advice="restart from the last checkpoint",
+        without_culprit="The job was making progress, and was ended with `hvdsafe abort`.",
+        who_without_culprit="",
+        is_curable=True,
     ),
     Cause.UNKNOWN: Traits(
         advice="compare the suspects' stacks below, and check the network between the hosts",

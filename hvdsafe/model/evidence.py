@@ -7,6 +7,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple, Optional, Tuple
 
+MOST_THREADS = 32  # different stacks of one rank; any more are left out
 OWN_THREAD_NAME = "of hvdsafe, which holds the GIL"
 NATIVE_THREAD_NAME = "(started by native code)"  # such as by TensorFlow, to run a generator
 
@@ -71,6 +72,7 @@ class Child:
     count: int
     frames: Tuple[PythonFrame, ...]
     blocker: Optional[Blocker] = None
+    is_stopped: bool = False
 
 
 class ContextState(str, enum.Enum):
@@ -147,6 +149,13 @@ class Event(NamedTuple):
     activity: str
 
 
+class StepMark(NamedTuple):
+    """The end of some steps. The previous mark is their beginning."""
+
+    seconds_ago: float
+    steps: int
+
+
 class RescueOutcome(enum.Enum):
     SAVED = "saved"
     HALF_STEP = "half_step"  # saved, but some of an update may have been applied
@@ -188,6 +197,7 @@ class Evidence:
     gpu: Optional[GpuSample] = None
     last_words: Optional[LastWords] = None
     events: Tuple[Event, ...] = ()
+    step_marks: Tuple[StepMark, ...] = ()
     rescue: Optional[RescueAttempt] = None
     unfinished: Optional[Unfinished] = None
     missing: Tuple[str, ...] = ()  # what could not be had, and why

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Optional, Tuple
 
 from hvdsafe.model.evidence import PythonFrame
-from hvdsafe.model.state import Failure, GpuQueue, Groups, Phase
+from hvdsafe.model.state import Failure, GpuQueue, Groups, Loop, Phase
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Facts:
     responder_thread: Optional[int] = None
     main_ident: Optional[int] = None
 
+    loop: Loop = Loop.OWN
     has_callbacks: bool = False
     rescue_seconds: float = 0.0  # 0 without a function
     is_init_optional: bool = True  # until one has begun, the program may need none

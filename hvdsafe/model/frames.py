@@ -10,7 +10,7 @@ from hvdsafe.model.signatures import Signature
 # Stored reports have the paths of the release that wrote them, so this lists earlier folders too.
 _OUR_PATH = re.compile(
     r"/hvdsafe/((adapters(/\w+)?|backends|cli|frameworks|gpu|keras|launchers|link|rank|record|rescuing|retry|util"
-    r"|votes)/\w+|keras|savers|threads|__main__)\.py$"
+    r"|supervisor|votes)/\w+|keras|savers|threads|__main__)\.py$"
 )
 _LIBRARY_PATH = re.compile(
     r"/(site|dist)-packages/(?!hvdsafe/drill/)|/lib/python3[.\d]*t?/(?!\w+-packages/)|^<|/bin/hvdsafe$"

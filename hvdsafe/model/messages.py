@@ -52,6 +52,7 @@ class About:
     """What a report says of the job that does not come from its ranks' states."""
 
     time: str = ""
+    name: str = ""  # of the experiment
     command: str = ""
     environment: Dict[str, str] = field(default_factory=dict)
     retry_mark: str = ""  # by which `hvdsafe retry` knows the report of its own attempt
@@ -265,6 +266,9 @@ class Examine(Message):
 
 
 class Depth(enum.Enum):
+    # These two neither stop a rank nor touch its GPU, so they need no deadline.
+    GLANCE = "a glance"  # at all ranks
+    CLOSER_LOOK = "a closer look"  # at those that a warning names
     ALL_RANKS = "all ranks"  # cheap, and the same on ranks that do the same, so that the answers merge
     SUSPECTS = "suspects"  # and one rank of each group with the same stacks
     # The rest disturb the rank or take long, so they come only once a report is certain.

@@ -45,6 +45,9 @@ class Signature(enum.Enum):
     GENERATED_FILE = enum.auto()
     PYTHON_OP_FILE = enum.auto()  # through it, a framework calls Python from inside a step
     GENERATOR_FUNCTION = enum.auto()  # the same, for input
+    LOADER_FILE = enum.auto()  # a main thread with such a frame is fetching a batch
+    LOCK_FILE_POLL = enum.auto()  # its code polls until a lock file has gone
+    BYSTANDER_FILE = enum.auto()  # a thread that runs only such code never calls a collective
     # Errors and the log.
     BACKEND_TIMEOUT = enum.auto()
     NETWORK_ERROR = enum.auto()

@@ -60,6 +60,14 @@ class Failure(str, enum.Enum):
     MISMATCH = "mismatch"
 
 
+class Loop(str, enum.Enum):
+    """Whose loop runs the steps. Advice on how to change it depends on that."""
+
+    OWN = ""
+    FIT = "fit"  # that of Keras
+    CONFIGURED = "configured"  # that of a toolkit which the user only configures
+
+
 class Work(NamedTuple):
     """What the rank is in."""
 
@@ -105,6 +113,7 @@ class Pace(NamedTuple):
     step: int = 0
     counts_calls: bool = False  # `step` does, since the program marks no steps
     position: str = ""  # in the program's own numbers, such as "epoch 3, step 50"
+    loop: Loop = Loop.OWN
     step_time: float = 0.0
     notes: str = ""
     is_warm: bool = False  # a training step has finished
@@ -142,6 +151,7 @@ class Limit(NamedTuple):
     pause: float = 0.0  # for which its framework may now sleep; no limit is shorter
     excused_at: float = NEVER  # when it was last in a section with a limit of its own
     excused_until: float = NEVER  # when that limit runs out
+    has_section: bool = False  # on any thread
     overdue: str = ""  # the hard deadline that it has passed
     gpu_is_overdue: bool = False  # that deadline is one of cuda_synchronize
     is_init_optional: bool = False  # the program may do all its work without a backend
@@ -197,6 +207,7 @@ class Groups(NamedTuple):
     wait_limit: float = math.inf  # after this long, the backend itself gives up on a collective
     longest_wait_limit: float = 0.0  # the same, in the most patient group
     changed_at_last_read: bool = False  # it stays so while the rank holds the GIL, which the next read needs
+    has_open_calls: bool = False  # the program has begun asynchronous collectives, and not yet waited for them
 
 
 class CallState(str, enum.Enum):
@@ -304,3 +315,4 @@ class Limits(NamedTuple):
     busy_timeout: float = 7200.0
     exit_timeout: float = 300.0
     silence: float = 5.0  # a monitor unheard for this long is out of reach
+    warn_after: float = 60.0

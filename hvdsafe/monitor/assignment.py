@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
+from hvdsafe.events.delivery import Receivers
 from hvdsafe.jobdir.store import JobFolder
 from hvdsafe.link import topology
 from hvdsafe.model.messages import Configure
@@ -28,6 +29,15 @@ class Assignment:
     @property
     def options(self) -> Options:
         return self.settings.options
+
+    @property
+    def speaks_for_the_job(self) -> bool:
+        """Until the monitors have met, each of them leads, and only that of rank 0 warns and answers."""
+        return self.is_linked or self.rank == 0
+
+    @property
+    def receivers(self) -> Receivers:
+        return Receivers.of(self.options, self.settings.directory, self.settings.python_path)
 
     @property
     def folder(self) -> JobFolder:
@@ -55,7 +65,8 @@ class Assignment:
     @property
     def limits(self) -> Limits:
         silence = 3 * (self.heartbeat + min(self.tick, 0.5)) + 1.5
-        return Limits(self.options.timeout.seconds, self.options.busy_timeout, self.options.exit_timeout, silence)
+        options = self.options
+        return Limits(options.timeout.seconds, options.busy_timeout, options.exit_timeout, silence, options.warn_after)
 
     @property
     def unlinked_period(self) -> float:

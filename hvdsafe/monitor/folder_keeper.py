@@ -9,6 +9,7 @@ from typing import Callable, NamedTuple
 
 from hvdsafe.diagnosis.learning import Timings
 from hvdsafe.errors import FileError, ForeignFileError
+from hvdsafe.events.delivery import Receivers
 from hvdsafe.jobdir import registry, requests, snapshots, timings
 from hvdsafe.jobdir.requests import Request
 from hvdsafe.jobdir.store import JobFolder
@@ -16,6 +17,7 @@ from hvdsafe.link import topology
 from hvdsafe.model.evidence import Evidence, PythonThread
 from hvdsafe.model.state import NEVER, Phase, RankState
 from hvdsafe.monitor.assignment import Assignment
+from hvdsafe.retry import briefing
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 
@@ -50,6 +52,7 @@ class FolderKeeper:
         self._wrote_stall = self._is_closed = False
         self._loaded: str | None = None
         self._may_save_timings = False
+        self._briefed: tuple[str, Receivers] | None = None
 
     def run(self) -> None:
         self._written_at = self._view().state.seen_at
@@ -66,8 +69,10 @@ class FolderKeeper:
                 with debug.ignoring(OSError):  # a folder that is full or read-only changes nothing
                     self._load_timings(view.assignment)
                 with debug.ignoring(OSError):
+                    self._brief_retry(view.assignment)
+                with debug.ignoring(OSError):
                     self._keep_snapshot(view)
-                    if view.leads and view.assignment.is_linked:
+                    if view.leads and view.assignment.speaks_for_the_job:
                         self._requests = requests.pending(view.assignment.folder.path)
                 if self._requests:
                     self._on_request()
@@ -77,6 +82,12 @@ class FolderKeeper:
 
     def pending_requests(self) -> list[Request]:
         return self._requests
+
+    def _brief_retry(self, assignment: Assignment) -> None:
+        given = (assignment.settings.about.name, assignment.receivers)
+        if assignment.rank == 0 and given != self._briefed:
+            self._briefed = given
+            briefing.write(briefing.Briefing(*given))
 
     def _keep_snapshot(self, view: View) -> None:
         assignment, state = view.assignment, view.state
@@ -88,7 +99,8 @@ class FolderKeeper:
             period = min(patience, _SNAPSHOT_PERIOD) if is_stalled else _SNAPSHOT_PERIOD
             is_due = has_moved or is_stalled != self._wrote_stall or age >= period
         else:
-            is_due = age >= assignment.unlinked_period or (self._written is None and state.phase is Phase.RUNNING)
+            is_first = self._written is None and state.phase is Phase.RUNNING
+            is_due = is_first or age >= assignment.unlinked_period or is_stalled > self._wrote_stall
         if is_due and not state.dead:
             self._written_at, self._wrote_stall = state.seen_at, is_stalled
             stacks = None

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import resource
 import socket
+import time
 from concurrent.futures import Future
 from functools import partial
 from typing import Callable, NoReturn
@@ -13,7 +14,9 @@ from typing import Callable, NoReturn
 import psutil
 import zmq
 
+from hvdsafe.diagnosis import finish
 from hvdsafe.diagnosis.certain import chose_its_end, died_violently
+from hvdsafe.diagnosis.roles import Job
 from hvdsafe.launchers import launcher
 from hvdsafe.link import wire
 from hvdsafe.link.control import Control, Request
@@ -86,6 +89,7 @@ class Monitor:
         self._broken_by: BaseException | None = None
         self._published: tuple[float, tuple[object, ...]] = (NEVER, ())
         self._is_done = self._is_ending = self._was_reported = self._warned_of_version = False
+        self._began_at, self._has_told_of_end = time.monotonic(), False
         self._node = self._joining = self._new_node(setup.rank, setup.size)
         self._leader = Leader(self._node, self._output, self._current_assignment, self._clock)
 
@@ -120,7 +124,8 @@ class Monitor:
             if self._broken_by and not self._is_ending and self._leader.stage is Stage.WATCHING:
                 _give_up(self._broken_by)
             if state.dead and not self._is_ending:
-                if self._exit_delay.is_over(state, is_judging=self._leader.stage is not Stage.WATCHING):
+                is_judging = self._leader.stage is not Stage.WATCHING
+                if self._exit_delay.is_over(state, is_judging or self._owes_finish(finish.is_undecided)):
                     break
                 self._exit_delay.hold_supervisor()
             next_look = min(state.seen_at + self._assignment.tick, self._watcher.tracker.next_deadline)
@@ -186,8 +191,21 @@ class Monitor:
             options = dataclasses.replace(options, notify=completed.urls, notify_command=completed.command)
             self._reassign(settings=dataclasses.replace(settings, options=options))
 
+    def _owes_finish(self, holds: Callable[[Job], bool]) -> bool:
+        """Returns whether the event `finished` is this monitor's to send, and that holds of the job."""
+        assignment = self._assignment
+        is_ours = assignment.rank == 0 and assignment.is_linked and bool(assignment.receivers.names)
+        return is_ours and not (self._has_told_of_end or self._was_reported) and holds(self._leader.job())
+
+    def _announce_finish(self) -> None:
+        if self._owes_finish(finish.has_ended_well):
+            self._has_told_of_end = True
+            self._leader.announce_finish(time.monotonic() - self._began_at)
+
     def _leave(self) -> None:
         state = self._watcher.look(is_being_traced=False)
+        if state.dead:
+            self._announce_finish()
         self._node.leave(state, state.seen_at)
         was_interrupted = (
             state.trouble.failure is Failure.INTERRUPT or state.process.signalled_at > state.pace.progress_at
@@ -253,6 +271,8 @@ class Monitor:
         elif isinstance(message, Look):
             self._look()
         elif isinstance(message, TidyUp):
+            self._look()
+            self._announce_finish()
             threads.start("close", self._tidy_up).add_done_callback(lambda _: self._control.answer(request, None))
             return
         elif isinstance(message, Retire):

@@ -12,6 +12,7 @@ from typing import Any, Callable, NoReturn
 
 from hvdsafe.adapters import hooks
 from hvdsafe.adapters.error_text import describe
+from hvdsafe.adapters.returnn import returnn_errors
 from hvdsafe.errors import CudaError, MismatchError, PeerError
 from hvdsafe.gpu.log_lines import is_gpu_fault
 from hvdsafe.model.evidence import PythonFrame
@@ -109,8 +110,10 @@ class Endings:
             self._note(error)
 
     def _note(self, error: BaseException | None) -> None:
-        if error is None or not _is_new_failure(error):
-            return
+        if error is not None and _is_new_failure(error):
+            self._note_failure(error)
+
+    def _note_failure(self, error: BaseException) -> None:
         text = describe(error)
         kind = _kind_of(error, text, self._listener)
         recorder.note_facts(failure=kind, failure_text=text, traceback=_frames_of(error))
@@ -139,17 +142,20 @@ class Endings:
     def _on_main_done(self) -> None:
         if os.getpid() == self._pid:
             self._note(getattr(sys, "last_value", None))  # in case the program has replaced our excepthook
-            self._note_caught_peer_error()
+            self._note_caught_error()
             recorder.note_facts(phase=Phase.EXITING)
             if recorder.facts.failure not in (Failure.NONE, Failure.INTERRUPT):
                 self._listener.await_verdict()
         self._join_threads()
 
-    def _note_caught_peer_error(self) -> None:
+    def _note_caught_error(self) -> None:
+        if not recorder.exit_status() or recorder.facts.failure is not Failure.NONE:
+            return
         # A rank that catches the error of another's going, and then exits with a failure, is not the one to blame.
         text = recorder.error_since_last_step()
-        is_failing = recorder.exit_status() and recorder.facts.failure is Failure.NONE
-        if is_failing and self._listener.is_peer_error(RuntimeError(text)):
+        if returnn_errors.caught is not None:
+            self._note_failure(returnn_errors.caught)
+        elif self._listener.is_peer_error(RuntimeError(text)):
             recorder.note_facts(failure=Failure.PEER_ERROR, failure_text=text)
             self._listener.alert()
 

@@ -17,9 +17,11 @@ import threading
 import time
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Callable
 
 from hvdsafe.adapters.backend import Backend
+from hvdsafe.adapters.returnn import returnn_config
 from hvdsafe.jobdir import store
 from hvdsafe.launchers import launcher, mpich
 from hvdsafe.launchers.open_mpi_connection import Mailbox
@@ -282,6 +284,7 @@ def settings_for_monitor(options: Options, dumps: DumpPlaces | None, is_timeout_
     token = os.environ.get(protocol.TOKEN_VARIABLE)
     about = About(
         time=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        name=shorten(options.name or launcher.scheduled_name() or returnn_config.file_name() or _script_name(), 200),
         command=shorten(sys.argv[0] if sys.argv else "", 200),  # arguments may hold passwords
         environment={name: os.environ[name] for name in _LISTED_VARIABLES if name in os.environ},
         retry_mark=protocol.digest(token) if token else "",
@@ -290,6 +293,11 @@ def settings_for_monitor(options: Options, dumps: DumpPlaces | None, is_timeout_
     absolute = dataclasses.replace(options, dir=paths.absolute(options.dir), metrics_file=metrics_file)
     directory, python_path = paths.working_directory(), os.environ.get("PYTHONPATH")
     return Configure(absolute, about, _timings_file(options), dumps, directory, python_path, is_timeout_given)
+
+
+def _script_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    return script.parent.name if script.name == "__main__.py" else script.name
 
 
 def _timings_file(options: Options) -> str | None:

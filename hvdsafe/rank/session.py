@@ -18,6 +18,7 @@ from hvdsafe.adapters.backend import Backend, Exchange
 from hvdsafe.adapters.returnn import returnn_config
 from hvdsafe.adapters.tensorflow import tensorflow
 from hvdsafe.errors import UsageError
+from hvdsafe.events import services
 from hvdsafe.gpu import dump_arming
 from hvdsafe.launchers import horovodrun, launcher
 from hvdsafe.link.topology import MAX_RANKS
@@ -101,12 +102,14 @@ class Session(endings.Listener):
             self._start_protection()
 
     def _apply_options(self) -> None:
-        before, self.options = self.options, _options_from({**self._given, **self._settled})
+        self.options = _options_from({**self._given, **self._settled})
         scrub.hide_in_full(self.options.notify)
+        for problem in services.problems_with(self.options.notify) if self.options.enabled else ():
+            launcher.warn_once(problem)
         debug.configure(self.options.debug, f"rank {launcher.rank_and_size()[0]}")
         if not self.options.enabled:
             self.stop_protection()
-        elif self._protection is not None and (self.options != before or "timeout" in self._given):
+        elif self._protection is not None:
             self._protection.configure(self._settings())
 
     def _start_protection(self) -> None:

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from hvdsafe.gpu.log_lines import is_out_of_memory, is_unknown_error
 from hvdsafe.model.causes import TRAITS, Cause
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, MemoryHolder
-from hvdsafe.model.state import RankState
+from hvdsafe.model.signatures import Signature
+from hvdsafe.model.state import Loop, RankState
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.model.xids import Remedy, remedy_for
 from hvdsafe.report import place
+from hvdsafe.util.text import ranks_do
 
 _REMEDIES = {
     Remedy.APPLICATION: "that points to the program and not to the GPU; restart from the last checkpoint",
     Remedy.RESET: "that GPU on {host} needs a reset; until then, restart from the last checkpoint without it",
     Remedy.HARDWARE: "that points to the hardware; take {host} out of service, and restart from the last checkpoint",
+}
+_WITHOUT_STEPS = "CUDA_LAUNCH_BLOCKING=1 pins it to its kernel"
+_TO_STOP_TOGETHER = {
+    Loop.OWN: "if the data is uneven or one rank stops early, loop over hvdsafe.iterate(batches)",
+    Loop.FIT: "if a callback such as EarlyStopping has ended model.fit there, give it to all ranks, after "
+    "MetricAverageCallback; if the data is uneven, use hvdsafe.keras.fit",
+    Loop.CONFIGURED: "read that rank's own log for why it stopped before the others",
+}
+_AFTER_A_SKIPPED_BATCH = {
+    Loop.OWN: "skip a batch on all ranks or on none, with hvdsafe.agree, and loop over hvdsafe.iterate(batches)",
+    Loop.FIT: "give all ranks the same steps_per_epoch, or use hvdsafe.keras.fit",
+    Loop.CONFIGURED: "check how the config shards the data",
 }
 
 
@@ -24,11 +39,27 @@ def name_hosts(states: Sequence[RankState]) -> str:
     return ", ".join(hosts[:4]) + (f" and {len(hosts) - 4} more" if len(hosts) > 4 else "")
 
 
-def advice(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence]) -> str:
-    general = (verdict.advice or TRAITS[verdict.cause].advice).format(host=name_hosts(blamed) or "its host")
+def without_pointers(advice: str) -> str:
+    """Rewords advice for a message that has no stacks below it."""
+    return re.sub(r" below\b", " in the report", advice)
+
+
+def advice(
+    verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence], with_fewer_steps: Sequence[int]
+) -> str:
+    loop = blamed[0].pace.loop if blamed else Loop.OWN
+    marks_steps = bool(blamed) and not blamed[0].pace.counts_calls
+    general = (verdict.advice or TRAITS[verdict.cause].advice).format(
+        host=name_hosts(blamed) or "its host",
+        to_stop_together=_TO_STOP_TOGETHER[loop],
+        to_find_the_kernel="HVDSAFE_SYNC_STEPS=1 pins it to its step" if marks_steps else _WITHOUT_STEPS,
+    )
+    if with_fewer_steps and not verdict.advice:
+        reason = f"{ranks_do(with_fewer_steps, 'has', 'have')} probably skipped a batch, or the data is uneven"
+        general = f"{reason}; {_AFTER_A_SKIPPED_BATCH[loop]}"
     if verdict.cause is Cause.STUCK and any(state.limit.is_learned for state in blamed):
         general = "read its stack below; if this pause is normal, a hvdsafe.section(name) around it has its own limit"
-    particular = (_on_our_fault, _on_the_gpu, _on_memory, _on_a_blocker, _on_an_error, _on_a_crash)
+    particular = (_on_our_fault, _on_the_gpu, _on_memory, _on_a_lock_file, _on_a_blocker, _on_an_error, _on_a_crash)
     return next(filter(None, (advise(verdict, blamed, evidence) for advise in particular)), general)
 
 
@@ -38,11 +69,22 @@ def _on_our_fault(_: Verdict, blamed: Sequence[RankState], evidence: Mapping[int
     return ""
 
 
+def _on_a_lock_file(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence]) -> str:
+    frames = evidence.get(blamed[0].rank, NO_EVIDENCE).main_frames if blamed else ()
+    polls = any(Signature.LOCK_FILE_POLL.is_in(frame.file) for frame in frames)
+    if polls and verdict.cause in (Cause.STUCK, Cause.LATE, Cause.INPUT_STALL, Cause.INIT_TIMEOUT):
+        return "that call waits for a lock file, which a killed run may have left; delete it if no job holds it"
+    return ""
+
+
 def _on_a_blocker(verdict: Verdict, blamed: Sequence[RankState], evidence: Mapping[int, Evidence]) -> str:
     if verdict.cause not in (Cause.STUCK, Cause.INPUT_STALL, Cause.FROZEN) or not blamed or blamed[0].stopped:
         return ""
     found = evidence.get(blamed[0].rank, NO_EVIDENCE)
     blocker, child = place.main_blocker(blamed[0], found), place.hung_child(found)
+    stopped = place.stopped_child(found)
+    if stopped is not None:
+        return f"find what stopped child process {stopped.pid} on {blamed[0].host}: a signal or a debugger"
     if blocker is not None and blocker.is_file:
         return f"check that file and its mount on {blamed[0].host}"
     if blocker is not None:

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 
 from hvdsafe.diagnosis.gpus import most_troubled
 from hvdsafe.diagnosis.roles import Job, Role, describe
-from hvdsafe.model.causes import TRAITS
+from hvdsafe.model.causes import TRAITS, Cause
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
 from hvdsafe.model.state import Doing, RankState
 from hvdsafe.model.verdict import Verdict, ranks_of
+from hvdsafe.report import place, sides
 from hvdsafe.report.advice import advice, name_hosts
-from hvdsafe.report.place import where
 from hvdsafe.util.text import duration, name_ranks, ranks_do, shorten
+
+_NAMES_TOLD = 2
 
 
 def summary(verdict: Verdict) -> str:
@@ -36,6 +38,14 @@ def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[
     error = next((state.trouble.thread_error for state in blamed if state.trouble.thread_error), "")
     if error and traits.quotes_thread_error:
         why += f"; earlier, {error}"
+    # A compiled step has the name of its function, and not those of its tensors.
+    is_compiled = any(state.work.doing is Doing.CALL and state.work.collective for state in job.states)
+    owed = job.owed(blamed[0]) if verdict.culprits and is_compiled else None
+    if owed and owed not in why:
+        why += f"; rank {blamed[0].rank} has not submitted {_first_names(owed)}"
+    shortfall = sides.shortfall(job) if verdict.cause is Cause.MISMATCH else None
+    if shortfall is not None:
+        why += f"; {shortfall.text}"
     caught = next((state for state in blamed if state.trouble.last_error and not state.failed), None)
     if caught is not None:
         why += f"; the last error on rank {caught.rank} was {shorten(caught.trouble.last_error, 240)}"
@@ -43,10 +53,23 @@ def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[
         "summary": summary(verdict),
         "who": ("" if verdict.culprits else traits.who_without_culprit) + _who(blamed, len(job.states), found),
         "why": why,
-        "where": where(blamed[0], evidence) if blamed and blamed[0].pid else "",
+        "where": where(verdict, job, evidence),
         "others": _others(job, named),
-        "next": advice(verdict, blamed, evidence),
+        "next": advice(verdict, blamed, evidence, shortfall.ranks if shortfall else ()),
     }
+
+
+def where(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> str:
+    if verdict.cause is Cause.MISMATCH:
+        return sides.where(job, evidence, set(verdict.culprits))
+    named = verdict.culprits or verdict.suspects
+    first = job.states[min(named)] if named else None
+    return place.where(first, evidence) if first and first.pid else ""
+
+
+def _first_names(tensors: str) -> str:
+    names = tensors.split(", ")
+    return shorten(", ".join(names[:_NAMES_TOLD]), 240) + (" and others" if names[_NAMES_TOLD:] else "")
 
 
 def _who(blamed: list[RankState], size: int, found: Evidence) -> str:
@@ -80,7 +103,7 @@ def _others(job: Job, named: set[int]) -> str:
             groups[role, False, describe(state)].append(state)
     told = []
     largest = sorted(groups.items(), key=lambda item: (-len(item[1]), item[1][0].rank))[:3]
-    for (role, has_failed, place), states in largest:
+    for (role, has_failed, call), states in largest:
         ranks = ranks_of(states)
         if role is Role.LOST:
             told.append(ranks_do(ranks, "is out of reach", "are out of reach"))
@@ -90,7 +113,7 @@ def _others(job: Job, named: set[int]) -> str:
             told.append(f"{name_ranks(ranks)} then failed with {shorten(states[0].trouble.failure_text, 80)}")
         elif role is Role.WAITING:
             waited = duration(job.now - max(state.work.since - state.work.since_lag for state in states))
-            told.append(f"{ranks_do(ranks, 'has', 'have')} waited {waited} in {place}")
+            told.append(f"{ranks_do(ranks, 'has', 'have')} waited {waited} in {call}")
         else:
-            told.append(f"{ranks_do(ranks, 'is', 'are')} in {place}")
+            told.append(f"{ranks_do(ranks, 'is', 'are')} in {call}")
     return "; ".join(told)

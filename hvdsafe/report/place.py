@@ -30,9 +30,11 @@ def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     else:
         child, blocker = hung_child(found), main_blocker(state, found)
         frame = _telling_frame(child.frames if child else _function_run_by_an_op(found) or found.main_frames)
+        is_in_python = child is not None or state.work.doing is Doing.PYTHON
         parts = [
             _line(frame),
             f"in child process {child.pid}" if child else "",
+            _library_function(child.frames if child else found.main_frames, frame) if is_in_python else "",
             _kernels(found),
             *_native_parts(found),
             f"waiting for {blocker.target}" if blocker else _other_child(found, child),
@@ -41,9 +43,18 @@ def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     return f"{', '.join(filter(None, parts))} ({_progress(state, evidence)})"
 
 
+def own_line(found: Evidence) -> str:
+    """Returns the line that the main thread is at or has raised at. Empty if there is no stack."""
+    return _line(_telling_frame(found.traceback or found.main_frames))
+
+
+def stopped_child(found: Evidence) -> Child | None:
+    return next((child for child in found.children if child.is_stopped), None)
+
+
 def hung_child(found: Evidence) -> Child | None:
     """Returns one that is in the user's code, and does not just wait for its next task."""
-    working = [child for child in found.children if not stacks.awaits_work(child)]
+    working = [child for child in found.children if not stacks.awaits_work(child) and not stopped_child(found)]
     return next((child for child in working if any(is_users(frame.file) for frame in child.frames)), None)
 
 
@@ -52,6 +63,8 @@ def main_blocker(state: RankState, found: Evidence) -> Blocker | None:
     child = hung_child(found)
     if child is not None:
         return child.blocker
+    if stopped_child(found):
+        return None
     in_framework = state.work.doing in (Doing.CALL, Doing.INPUT)
     own = [blocker for blocker in found.blockers if blocker.is_awaited or in_framework]
     files = [child.blocker for child in found.children if child.blocker and child.blocker.is_file]
@@ -60,7 +73,20 @@ def main_blocker(state: RankState, found: Evidence) -> Blocker | None:
 
 def _other_child(found: Evidence, hung: Child | None) -> str:
     working = [child for child in found.children if not stacks.awaits_work(child)]
-    return f"waiting for child process {working[0].pid} ({working[0].name})" if working and hung is None else ""
+    if not working or hung is not None:
+        return ""
+    return (
+        f"waiting for child process {working[0].pid} ({working[0].name}){', which is stopped' * working[0].is_stopped}"
+    )
+
+
+def _library_function(frames: Sequence[PythonFrame], told: PythonFrame | None) -> str:
+    """Names the innermost function of an installed library below that frame, which is the one that polls or waits."""
+    below = frames[max(index for index, frame in enumerate(frames) if frame == told) + 1 :] if told in frames else ()
+    installed = [frame for frame in below if "-packages/" in frame.file and not is_ours(frame.file)]
+    if not installed:
+        return ""
+    return f"inside {installed[-1].function} of {installed[-1].file.rpartition('-packages/')[2]}"
 
 
 def _line(frame: PythonFrame | None) -> str:
@@ -109,15 +135,16 @@ def _surrounding_call(state: RankState, is_only_part: bool) -> str:
     return f"during {place}" if not is_only_part else f"in {place}"
 
 
-def _progress(state: RankState, evidence: Mapping[int, Evidence]) -> str:
+def position(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     pace = state.pace
     counted = {rank: found.position for rank, found in evidence.items() if found.position}
     if pace.position or state.rank in counted:
-        parts = [pace.position or counted[state.rank]]
-    elif counted and pace.counts_calls:
-        parts = [f"rank {min(counted)} is at {counted[min(counted)]}"]
-    else:
-        parts = [how_far(state)]
+        return pace.position or counted[state.rank]
+    return f"rank {min(counted)} is at {counted[min(counted)]}" if counted and pace.counts_calls else how_far(state)
+
+
+def _progress(state: RankState, evidence: Mapping[int, Evidence]) -> str:
+    pace, parts = state.pace, [position(state, evidence)]
     if pace.step_time and (pace.position or not pace.counts_calls):
         parts.append(f"steps take {step_duration(pace.step_time)}")
     return "; ".join(filter(None, [*parts, pace.notes]))

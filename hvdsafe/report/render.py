@@ -21,11 +21,16 @@ _LOG_LINES = 90
 _GROUPS_IN_LOG = 6
 _HEADLINE_WIDTH = 120
 _INDENT = " " * 9
+_ACTIONS = {
+    "abort": "ending the job. ",
+    "warn": "not ending the job (action is warn). ",
+    "running": "the job is still running, and has no report yet. ",
+}
 _EXTRAS = ("held", "notes", "error", "thread_error", "last_error")
 
 
 def for_log(report: Report, path: str | None) -> str:
-    body = list(_details(report, full=False))
+    body = list(details(report, full=False))
     if len(body) > _LOG_LINES - 20:
         body = [*body[: _LOG_LINES - 20], "  ..."]
     footer = f"Full report: {path}" if path else "The report could not be saved."
@@ -33,18 +38,23 @@ def for_log(report: Report, path: str | None) -> str:
 
 
 def in_full(report: Report) -> str:
-    details = [*_details(report, full=True), "", *_rank_table(report["ranks"]), ""]
-    return _text([*headline(report), *details]) + origin(report)
+    body = [*details(report, full=True), "", *_rank_table(report["ranks"]), ""]
+    return _text([*headline(report), *body]) + origin(report)
 
 
 def origin(report: Report) -> str:
-    return _text([f"Job {report.get('job', '?')} ({report.get('command', '?')}), at {report.get('time', '?')}"])
+    return _text([f"Job {report.get('job', '?')} ({name_of(report)}), at {report.get('time', '?')}"])
+
+
+def name_of(report: Report) -> str:
+    """Returns the experiment's name. Reports of earlier releases have only the script."""
+    return str(report.get("name") or report.get("command") or "?")
 
 
 def one_rank(report: Report, rank: int) -> str:
     entries = [entry for entry in report["ranks"] if entry["rank"] == rank]
     lines = [*_rank_table(entries), *_children(entries[0], Detail.EVERYTHING), *_findings(entries[0], full=True)]
-    for group in _groups(report["stacks"]):
+    for group in groups(report["stacks"]):
         if rank in group.ranks:
             own = tuple(native for native in group.native if rank in native.ranks) or group.native[:1]
             lines += threads.of_group(dataclasses.replace(group, native=own), Detail.EVERYTHING)
@@ -53,11 +63,11 @@ def one_rank(report: Report, rank: int) -> str:
 
 def stacks_only(stored: Sequence[Any], full: bool) -> str:
     detail = Detail.EVERYTHING if full else Detail.TELLING
-    texts = [_text([name_ranks(group.ranks), *threads.of_group(group, detail)]) for group in _groups(stored)]
+    texts = [_text([name_ranks(group.ranks), *threads.of_group(group, detail)]) for group in groups(stored)]
     return "\n".join(texts)
 
 
-def _groups(stored: Sequence[Any]) -> list[StackGroup]:
+def groups(stored: Sequence[Any]) -> list[StackGroup]:
     return [codec.decode(StackGroup, group) for group in stored]
 
 
@@ -65,21 +75,27 @@ def _text(lines: Sequence[str]) -> str:
     return "".join(printable(line) + "\n" for line in lines)
 
 
-def headline(report: Report) -> Iterator[str]:
-    action = {"abort": "ending the job. ", "warn": "not ending the job (action is warn). "}.get(
-        report.get("action", "")
-    )
-    yield f"hvdsafe: {action or ''}{report['summary']}"
+def title(report: Report) -> str:
+    return f"{_ACTIONS.get(report.get('action', ''), '')}{report['summary']}".rstrip()
+
+
+def facts(report: Report) -> dict[str, str]:
+    """Returns the lines of the headline that are not empty, by their labels."""
     lines = {key: shorten(report.get(key) or "", 900) for key in ("who", "where", "why", "others", "next")}
     lines.update(job=_job_line(report), rescue=shorten(report["rescue"]["text"], 1800) if report.get("rescue") else "")
-    for key, text in lines.items():
+    return {key: text for key, text in lines.items() if text}
+
+
+def headline(report: Report) -> Iterator[str]:
+    yield f"hvdsafe: {title(report)}"
+    for key, text in facts(report).items():
         for index, line in enumerate(_folded(printable(text))):
             yield f"{_INDENT}{line}" if index else f"  {key:<6} {line}"
 
 
 def _job_line(report: Report) -> str:
     attempt = report.get("environment", {}).get("HVDSAFE_ATTEMPT")
-    parts = [report.get("job", ""), f"attempt {attempt}" if attempt else ""]
+    parts = [report.get("name", ""), report.get("job", ""), f"attempt {attempt}" if attempt else ""]
     restarts = report.get("environment", {}).get("TORCHELASTIC_RESTART_COUNT", "0")
     if restarts != "0":
         parts.append(f"torchrun's restart {restarts}")
@@ -101,11 +117,11 @@ def _folded(text: str) -> list[str]:
     return lines
 
 
-def _details(report: Report, full: bool) -> Iterator[str]:
+def details(report: Report, full: bool) -> Iterator[str]:
     named = set(report["culprits"] or report.get("suspects", ()))
     entries = {entry["rank"]: entry for entry in report["ranks"]}
     shown, ranks_with_findings = set(), 8 if full else 1
-    for group in _groups(report["stacks"] if full else report["stacks"][:_GROUPS_IN_LOG]):
+    for group in groups(report["stacks"] if full else report["stacks"][:_GROUPS_IN_LOG]):
         is_named = group.ranks[0] in named
         if not (full or is_named or group.python or group.traceback):
             continue  # it has only native stacks, which the log has no room for

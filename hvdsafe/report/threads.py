@@ -55,6 +55,7 @@ def of_children(children: Sequence[Child], rank: int, detail: Detail) -> Iterato
         if stacks.awaits_work(child) and detail < Detail.EVERYTHING:
             yield f"{title}: idle"
             continue
+        title += ", stopped" if child.is_stopped else ""
         yield title + (f", waiting for {child.blocker.target}" if child.blocker else "") + (":" if child.frames else "")
         yield from _python_frames(child.frames, detail)
 

@@ -123,7 +123,7 @@ def _position(blocked_in: Activity | None) -> tuple[int, str]:
     marked, stage, own = header[layout.STEPS], header[layout.STAGE], header[layout.OWN_STEP]
     if stage == Stage.BACKWARD and blocked_in is torch_collectives.DDP_BACKWARD:
         own -= 1  # that pass has not finished
-    words = in_words(stage, header[layout.EPOCH], own)
+    words = in_words(stage, header[layout.EPOCH], own, recorder.total(layout.REDUCTIONS))
     if words or marked:
         return marked or own, words or f"step {marked}"
     counters = (layout.LOCAL_CALLS, layout.COLLECTIVES, layout.REDUCTIONS)

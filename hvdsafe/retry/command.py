@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,7 +13,7 @@ from hvdsafe.errors import UsageError
 from hvdsafe.events.event import Kind
 from hvdsafe.model.causes import Cause
 from hvdsafe.options import Options, resolve
-from hvdsafe.retry import progress, protocol, restart_causes, spare_hosts
+from hvdsafe.retry import briefing, progress, protocol, restart_causes, spare_hosts
 from hvdsafe.retry.attempt import Attempt, Ending, Signals
 from hvdsafe.retry.history import AttemptRecord
 from hvdsafe.retry.journal import Journal
@@ -60,8 +59,8 @@ def main(given: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(f"Bad value for --on: {error}") from None
     journal, signals = Journal(Options(**resolve({}))), Signals()
-    with tempfile.TemporaryDirectory(prefix="hvdsafe-retry-") as scratch:
-        status = _Retry(given, causes, journal, signals, Path(scratch)).run()
+    with briefing.private_folder() as scratch:
+        status = _Retry(given, causes, journal, signals, scratch).run()
     while journal.is_sending and not signals.ending:  # each delivery has its limit
         time.sleep(0.05)
     return status
@@ -72,7 +71,7 @@ class _Retry:
         self, given: argparse.Namespace, causes: Collection[str], journal: Journal, signals: Signals, scratch: Path
     ) -> None:
         self._given, self._causes, self._journal, self._signals = given, causes, journal, signals
-        self._host_file = scratch / "hosts"
+        self._scratch, self._host_file = scratch, scratch / "hosts"
         self._records = journal.records
         self._progress = progress.Progress()
         self._plan = spare_hosts.Plan(given.launch)
@@ -101,6 +100,7 @@ class _Retry:
         began_on, began_at = time.strftime("%Y-%m-%dT%H:%M:%S%z"), time.monotonic()
         ending = Attempt(self._plan.command, self._environment(), self._signals).finish(self._given.grace)
         self._journal.add(self._record(ending, began_on, time.monotonic() - began_at), ending.folder)
+        self._journal.take_briefing(briefing.read(self._scratch))
         on_hosts = Counter(entry["host"] for entry in (ending.report or {}).get("ranks", ()) if entry["host"])
         self._most_on_a_host = max([self._most_on_a_host, *on_hosts.values()])
         return ending.status
@@ -112,6 +112,7 @@ class _Retry:
         }
         carried = {protocol.CARRIERS[name]: value for name, value in own.items()}
         carried[protocol.SAVED_VARIABLE] = ",".join(self._progress.awaited_series)
+        carried[briefing.FOLDER_VARIABLE] = str(self._scratch)
         return {**os.environ, **own, **{name: value for name, value in carried.items() if value}}
 
     def _record(self, ending: Ending, began_on: str, seconds: float) -> AttemptRecord:

@@ -11,8 +11,9 @@ from hvdsafe.jobdir import store
 from hvdsafe.launchers import launcher
 from hvdsafe.options import Options
 from hvdsafe.retry import history, history_text
+from hvdsafe.retry.briefing import Briefing
 from hvdsafe.retry.history import AttemptRecord, History
-from hvdsafe.util import threads
+from hvdsafe.util import scrub, threads
 from hvdsafe.util.text import say
 
 _FILE_LIMIT = 5.0
@@ -26,6 +27,7 @@ class Journal:
         self._folder: Path | None = None  # of the last attempt, if it has a report
         self._written: Path | None = None
         self._receivers = delivery.Receivers.of_this_process(options)
+        self._experiment = options.name or launcher.scheduled_name()
         self._failed_receivers: set[str] = set()
         self._sending: list[Future[None]] = []
 
@@ -38,6 +40,13 @@ class Journal:
         self._folder = folder
         if folder is not None and folder.name == record.job:  # the program may have chosen another `dir`
             self._base = folder.parent
+
+    def take_briefing(self, briefing: Briefing | None) -> None:
+        """Goes by what the job was given, which includes the variables that retry itself has read."""
+        if briefing is not None:
+            scrub.hide_in_full(briefing.receivers.urls)
+            self._experiment = briefing.name
+            self._receivers = briefing.receivers if briefing.receivers.names else self._receivers
 
     def save(self, outcome: str, reason: str = "") -> None:
         path, content = history.path_in(self._base, self._name), History(tuple(self.records), outcome, reason)
@@ -58,6 +67,7 @@ class Journal:
         news = event.make(
             kind,
             f"{headline} So far: {history_text.tally(self.records)}.",
+            name=self._experiment,
             job=last.job or self._name,
             attempt=last.attempt,
             ranks=last.ranks,

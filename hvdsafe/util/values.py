@@ -140,6 +140,13 @@ def log_target(value: object) -> str:
     return paths.absolute(path(value))
 
 
+def name(value: object) -> str:
+    text = " ".join(str(value).split())
+    if isinstance(value, bool) or not isinstance(value, (str, numbers.Real, os.PathLike)) or not 0 < len(text) <= 200:
+        raise ValueError("expected a text of up to 200 characters.")
+    return text
+
+
 def interface(value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[\w.:/@-]+", value.strip()):
         raise ValueError("expected an interface name such as ib0, or a network such as 192.0.2.0/24.")

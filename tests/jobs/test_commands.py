@@ -18,7 +18,7 @@ def test_status_and_dump_leave_a_healthy_job_running(jobs):
         status = json.loads(jobs.command("status", "--json").stdout)
         assert [(entry["rank"], entry["phase"]) for entry in status["ranks"]] == [(0, "running"), (1, "running")]
         assert "train_until" in jobs.command("dump", status["job"][-4:]).stdout
-        assert jobs.command("report").stdout.startswith("hvdsafe: The job left no report.")
+        assert jobs.command("report").stdout.startswith("hvdsafe: the job is still running")
         (jobs.reports / status["job"] / "ask-status-abandoned").touch()
         with subprocess.Popen([*elsewhere, "--watch"], stdout=subprocess.PIPE, text=True) as watch:
             assert "2 ranks" in watch.stdout.readline()

@@ -1,12 +1,14 @@
 import json
+import sys
 
 import psutil
 import pytest
 
-from tests.jobs.harness import LIMIT, assert_ended, assert_finished, killed_by, wait_until
+from hvdsafe.drill.launch import local_launcher
+from tests.jobs.harness import LIMIT, assert_ended, assert_finished, killed_by, victim, wait_until
 from tests.jobs.receiver import SECRET, Receiver
 
-FIELDS = {"event", "job", "attempt", "time", "ranks", "hosts", "text"}
+FIELDS = {"event", "name", "job", "attempt", "time", "ranks", "hosts", "text"}
 
 
 @pytest.fixture
@@ -26,8 +28,9 @@ def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, rece
         wait_until(lambda: receiver.events, lambda: job.log)
         jobs.touch("go")
         assert_finished(job.finish(LIMIT), jobs, leaves=["events.jsonl"])
-    assert receiver.kinds() == ["stall", "recovered"]
-    assert all(event.keys() >= FIELDS and (event["ranks"], event["attempt"]) == ([1], 1) for event in receiver.events)
+    assert receiver.kinds() == ["stall", "recovered", "finished"]
+    assert all(event.keys() >= FIELDS and event["name"] == "unattended.py" for event in receiver.events)
+    assert [(event["ranks"], event["attempt"]) for event in receiver.events] == [([1], 1), ([1], 1), ([], 1)]
     assert "touch injected" in receiver.events[0]["text"] and not (jobs.folder / "injected").exists()
     assert read_lines(jobs.folder / "told.jsonl") == receiver.events
     assert read_lines(jobs.reports / receiver.events[0]["job"] / "events.jsonl") == receiver.events
@@ -58,11 +61,11 @@ def test_bad_receivers_cost_one_warning_each_and_no_url_shows_anywhere(jobs, rec
     assert len(written) >= 4 and SECRET not in "".join([outcome.log, *written])
 
 
-@pytest.mark.parametrize("victim", [0, 2])
-def test_a_killed_rank_gives_one_abort(jobs, receiver, victim):
-    outcome = jobs.run("unattended.is_killed", victim, ranks=3, notify=receiver.url())
-    assert_ended(outcome, "crash", [victim], status=(75, *killed_by(9)))
-    assert [(event["event"], event["ranks"]) for event in receiver.events] == [("abort", [victim])]
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_killed_rank_gives_one_abort(jobs, receiver, rank):
+    outcome = jobs.run("unattended.is_killed", rank, ranks=3, notify=receiver.url())
+    assert_ended(outcome, "crash", [rank], status=(75, *killed_by(9)))
+    assert [(event["event"], event["ranks"]) for event in receiver.events] == [("abort", [rank])]
 
 
 def test_doctor_sends_a_test_event_directly_and_through_apprise(jobs, receiver, monkeypatch):
@@ -73,3 +76,21 @@ def test_doctor_sends_a_test_event_directly_and_through_apprise(jobs, receiver, 
     assert done.returncode == 1 and "404" in done.stdout and SECRET not in done.stdout + done.stderr
     texts = [event.get("text") or event["message"] for event in receiver.events]
     assert len(texts) == 2 and all(text.startswith("This is a test.") for text in texts)
+
+
+@pytest.mark.parametrize("command", [(), ("-m", "hvdsafe", "run")])
+def test_a_healthy_job_says_that_it_has_finished_and_leaves_no_folder(jobs, receiver, command):
+    scheduled = {"JOB_ID": "7", "JOB_NAME": "asr-large"}
+    outcome = jobs.run_program(*command, *victim("healthy.trains"), ranks=3, notify=receiver.url(), env=scheduled)
+    assert_finished(outcome, jobs)
+    assert [(event["event"], event["name"]) for event in receiver.events] == [("finished", "asr-large")]
+    assert receiver.events[0]["text"].startswith("The job has finished after")
+
+
+def test_retry_uses_the_name_and_the_receivers_of_the_config_and_keeps_no_copy(jobs, receiver):
+    retry = [sys.executable, "-m", "hvdsafe", "retry", "--pause", "0", "--", *local_launcher(2)]
+    outcome = jobs.run("unattended.hangs_with_a_config", receiver.url(), launcher=retry)
+    assert outcome.status == 0 and receiver.kinds() == ["abort", "restart", "finished"], outcome.log
+    assert all(event["name"] == "@channel <run 7>" and "@channel" not in event["text"] for event in receiver.events)
+    written = [path.read_text() for path in jobs.folder.rglob("*") if path.is_file()]
+    assert SECRET not in "".join([outcome.log, *written])

@@ -50,10 +50,27 @@ def test_a_caught_error_is_quoted_and_breaks_the_tie(jobs):
     outcome = jobs.run("reported.recovers_alone_from_an_error", env={"TF_ENABLE_ONEDNN_OPTS": "0"}, timeout=3)
     report = assert_ended(outcome, "mismatch", [1])
     assert "the last error on rank 1 was ResourceExhaustedError: OOM when allocating" in report["why"]
-    assert "(rank 0 is at global step 5)" in report["where"] and "allreduce" not in report["where"]
+    assert re.search(r"; rank 0 at reported.py:\d+ in \w+ \(global step 5\)", report["where"])
 
 
 @pytest.mark.slow
 def test_the_step_is_the_optimizer_s(jobs):
     report = assert_ended(jobs.run("reported.loop_with_an_optimizer", timeout=3), "stuck", [1])
     assert report["where"].endswith("(optimizer step 1005)")
+
+
+def test_an_early_stop_of_keras_keeps_its_epoch_and_gets_advice_for_fit(jobs):
+    report = assert_ended(jobs.run("reported.stops_early_on_rank_0", timeout=30), "early_exit", [0])
+    assert "after epoch 3, the last of model.fit" in report["why"]
+    assert "EarlyStopping" in report["next"] and "iterate" not in report["next"]
+
+
+def test_a_compiled_step_has_its_tensor_s_name_and_the_report_a_line_of_its_own(jobs):
+    outcome = jobs.run("reported.hangs_in_a_compiled_step", timeout=6, warn_after=3)
+    report = assert_ended(outcome, "stuck", [1])
+    assert re.search(r"rank 1 has not submitted \S*loss_of_the_batch", report["why"]), report["why"]
+    assert "\nhvdsafe: ending the job" in outcome.log and "\nhvdsafe: warning: no progress" in outcome.log
+
+
+def test_a_wait_for_the_worker_of_any_loader_is_an_input_stall(jobs):
+    assert_ended(jobs.run("reported.waits_for_its_own_loader"), "input_stall", [1])

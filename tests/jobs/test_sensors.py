@@ -3,12 +3,17 @@
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
 from hvdsafe.drill.launch import local_launcher
-from tests.jobs.harness import LIMIT, assert_ended, assert_survived, in_own_mounts, victim
+from hvdsafe.model.samples import Kind
+from hvdsafe.monitor.watch.worker_counters import WorkerCounters
+from tests.jobs.harness import LIMIT, assert_ended, assert_survived, in_own_mounts, victim, wait_until
 from tests.standins import build
 
 GVISOR = "wchan syscall schedstat children netlink"
@@ -86,3 +91,29 @@ def test_the_rank_is_asked_nothing_until_a_limit_is_near(jobs, surroundings):
     assert_survived(jobs.run_program(*victim("accompanied.runs", "join_a_writer", "0", ","), **limits), jobs)
     samples = [json.loads(text) for text in re.findall(r": sample (.*)", jobs.debug_log.read_text())]
     assert len(samples) > 3 and all(awaited == [[], [], False, False] for _, _, awaited, *_ in samples)
+
+
+def test_a_server_stays_awaited_while_the_thread_that_waits_for_it_is_awake(surroundings):
+    # The handler stands for the moment in which a woken thread waits for a core.
+    program = f"""
+import signal, socket
+def stay_awake(*_):
+    print(flush=True)
+    while True: pass
+signal.signal(signal.SIGUSR1, stay_awake)
+socket.create_connection(("127.0.0.1", {surroundings["VICTIM_SERVER"]})).recv(1)
+"""
+
+    def sees_server():
+        workers = counters.count(0.1, set(), {client.pid}, finds_servers=True).workers
+        return any(worker.kind is Kind.SERVER for worker in workers)
+
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as client:
+        try:
+            counters = WorkerCounters(client.pid, time.monotonic())
+            wait_until(sees_server, lambda: "the server")
+            client.send_signal(signal.SIGUSR1)
+            client.stdout.readline()
+            assert sees_server()
+        finally:
+            client.kill()

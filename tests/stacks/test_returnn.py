@@ -31,6 +31,47 @@ network["output"]["from"] = "kernel"
 """
 
 
+FAILING_OP = """
+import os
+import tensorflow as tf
+
+def op_that_fails(self, source, **_):
+    is_fine = tf.logical_or(os.environ["OMPI_COMM_WORLD_RANK"] != "1", self.network.global_train_step < 25)
+    with tf.control_dependencies([tf.Assert(is_fine, ["a bad batch"])]):
+        return tf.identity(source(0))
+
+network["check"] = {"class": "eval", "from": "conv", "eval": op_that_fails}
+network["output"]["from"] = "check"
+"""
+HANGING_LOADER = """
+import os, threading
+from returnn.datasets.generating import Task12AXDataset
+
+healthy = Task12AXDataset.generate_seq
+
+def generate_seq(self, seq_idx):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1" and (self.epoch, seq_idx) == (2, 100):
+        threading.Event().wait()
+    return healthy(self, seq_idx)
+
+Task12AXDataset.generate_seq = generate_seq
+"""
+
+
+def run_with(jobs, addition):
+    (jobs.folder / "my.config").write_text(CONFIG + addition)
+    return jobs.run_program("-m", "hvdsafe", "run", "-m", "returnn", "my.config", timeout=5)
+
+
+def test_an_error_that_returnn_catches_is_an_exception(jobs):
+    report = assert_ended(run_with(jobs, FAILING_OP), "exception", [1], status=1)
+    assert "a bad batch" in report["why"] and "epoch 2" in report["where"] and report["name"] == "my.config"
+
+
+def test_a_wait_for_returnn_s_loader_is_an_input_stall(jobs):
+    assert_ended(run_with(jobs, HANGING_LOADER), "input_stall", [1])
+
+
 @pytest.fixture(scope="module")
 def program(new_driver):
     config = new_driver / "hang.config"

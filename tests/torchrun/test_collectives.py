@@ -46,7 +46,7 @@ def test_a_call_that_differs_is_shown_with_its_line_also_where_gloo_aborts(run, 
     why = report["why"]
     assert "fix that error" not in report["next"], report["next"]
     assert re.search(rf"ranks 0,2 \w+ \w+ all_reduce of 200 float32, but rank 1 \w+ \w+ {odd}", why), why
-    assert re.search(r"rank 1 is at distributed.py:\d+", why), why
+    assert re.match(r"rank 1 at distributed.py:\d+ .*; ranks? 0", report["where"])
 
 
 @pytest.mark.portable
@@ -77,3 +77,36 @@ def test_votes_leave_the_programs_groups_alone(run, jobs):
     outcome = run("votes", bare=True, ranks=3, timeout=30)
     assert_survived(outcome, jobs)
     assert outcome.log.count("voted") == 3
+
+
+@pytest.mark.portable
+def test_a_skipped_batch_is_a_proved_deadlock_and_named_as_the_reason(run):
+    outcome = run("skips_a_batch", timeout=None, warn_after=2)
+    report = assert_ended(outcome, "mismatch", [], status=1)
+    assert "cannot match" in report["why"] and "warning" not in outcome.log.partition("hvdsafe: ending")[0]
+    assert "rank 1 has made fewer steps (backward pass 4, against backward pass 5 on rank 0)" in report["why"]
+    assert re.fullmatch(r"rank 0 at \S+ in train \(.* 5\); rank 1 at \S+ in skips_a_batch \(.* 4\)", report["where"])
+    assert report["next"].startswith("rank 1 has probably skipped a batch")
+
+
+@pytest.mark.portable
+def test_groups_in_different_orders_deadlock_unless_another_thread_can_supply_one(jobs):
+    settings = {"on": "distributed", "timeout": None, "warn_after": 1}
+    assert_survived(jobs.run("orders.is_healthy", **settings), jobs)
+    assert "cannot match" in assert_ended(jobs.run("orders.deadlocks", **settings), "mismatch", [], status=1)["why"]
+
+
+@pytest.mark.portable
+def test_a_stale_lock_file_is_named_by_the_function_that_polls_it(run, jobs):
+    outcome = run("finds_a_stale_build_lock")
+    report = assert_ended(outcome, "stuck", [0, 1], status=1)
+    assert "inside wait of torch/utils/file_baton.py" in report["where"] and "lock file" in report["next"]
+    in_full = next(jobs.reports.glob("*/report.txt")).read_text()
+    assert "Idle native threads" in in_full and "runLoop" not in in_full
+
+
+@pytest.mark.portable
+def test_a_stopped_worker_is_said_to_be(run):
+    report = assert_ended(run("has_a_stopped_loader"), "input_stall", [1], status=1)
+    assert re.search(r"waiting for child process \d+ .*, which is stopped", report["where"])
+    assert report["next"].startswith("find what stopped child process")

@@ -13,7 +13,7 @@ from hvdsafe.model.causes import Cause
 from hvdsafe.model.evidence import Evidence, LastWords, NativeFrame, NativeThread
 from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import FINISHING_KERNELS, Call, CallState, Count, Doing, Failure
-from hvdsafe.report import headline
+from hvdsafe.report import headline, stall
 from tests.unit.states import LIMITS, at_work, changed, state, verdict_on
 from tests.unit.test_gpus import HUNG, IDLE, SILENT
 
@@ -171,10 +171,14 @@ def test_a_blocked_job_ends_ahead_of_the_group_s_timeout_but_not_soon_after_work
     assert verdict_on(ends_at, states(ends_at)).culprits == (1,)
 
 
+def warning_on(job):
+    return stall.warning(warnings.suspicion(job), job, {}, deadlines.quiet_for(job), stall.ending(job, ends_job=True))
+
+
 def test_no_message_promises_more_than_the_group_s_timeout():
     waiter = member(0, call(RUNNING), now=560, gives_up_at=900.0, gives_up_after=900.0, place="allreduce")
     blocked = Job(560, [waiter, member(1, call(QUEUED), now=560, alive_at=400.0)], LIMITS)
-    assert "Suspect: rank 1 in a wait for the GPU" in warnings.stall_warning(blocked)
+    assert "Suspect: rank 1 on host. Where: in a wait for the GPU" in warning_on(blocked)
     assert deadlines.quiet_limit(blocked)[0] - deadlines.quiet_for(blocked) < 900 - 560
     working = [changed(waiter, seen_at=700), member(1, now=700, **at_work(700.0, FINISHING_KERNELS))]
     reason = diagnose(Job(700, working, LIMITS)).reason
@@ -182,7 +186,7 @@ def test_no_message_promises_more_than_the_group_s_timeout():
 
 
 def test_a_warning_does_not_suspect_all_ranks():
-    assert "No suspect yet" in warnings.stall_warning(Job(60, [state(rank, 60) for rank in range(3)], LIMITS))
+    assert "No suspect yet" in warning_on(Job(60, [state(rank, 60) for rank in range(3)], LIMITS))
 
 
 @pytest.mark.parametrize("name", ["pt_tcpstore_uv", "pt_tcpstore"])

@@ -84,6 +84,8 @@ class Simulation(Link):
         self.said.append((self.now, message))
         return self._done()
 
+    warn = say
+
     def claim(self):
         return self._done(not self.is_claimed)
 
@@ -159,7 +161,8 @@ def test_a_job_that_moves_within_each_timeout_is_never_touched(where, period):
         return [changed(found, progress_at=now - now % period) for found in job(now, *where)]
 
     simulation = Simulation(situation).run(1300)
-    assert {type(message) for _, message in simulation.asked} <= {Poll} and simulation.reports == []
+    assert {type(message) for _, message in simulation.asked} <= {Poll, Collect} and simulation.reports == []
+    assert {order.depth for order in simulation.orders(Collect)} <= {Depth.GLANCE, Depth.CLOSER_LOOK}
 
 
 @pytest.mark.parametrize("after", [Poll, Collect])
@@ -426,3 +429,35 @@ def test_ranks_that_never_answer_a_rescue_delay_the_end_by_three_tries():
     assert 900 < simulation.run(2000).now < 940 and simulation.orders(End)
     assert [order.rank for order in simulation.orders(Save)] == [1, 2, 3]
     assert simulation.reports[0]["rescue"]["outcome"] == "failed"
+
+
+def test_a_stall_that_had_no_suspect_is_announced_again_once_it_has_one():
+    def situation(now):
+        inspector = {"stall": (("1", "loss"),), "stall_at": 100.0} if now > 100 else {}
+        return [state(0, now, "step", **inspector), state(1, now, "step")]
+
+    first, second = Simulation(situation).run(590).events
+    assert "No suspect yet" in first["text"] and second["ranks"] == [1] and "train.py:7" in second["where"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        (lambda now: [{}, {}], "stuck"),
+        (lambda now: [{}, at_work(now)], "late"),
+        (lambda now: [{}, {"progress_at": now}], "late"),
+        (lambda now: [{"progress_at": now}, {"progress_at": now}], "manual"),
+    ],
+)
+def test_an_order_to_abort_ends_the_job_with_the_diagnosis_so_far(fields, cause):
+    simulation = Simulation(lambda now: [changed(one, **more) for one, more in zip(rank_1_hangs(now), fields(now))])
+    simulation.run(20).requests = [Request(Kind.ABORT, "a")]
+    (report,) = simulation.run(25).reports
+    assert (report["cause"], report["exit_code"]) == (cause, 75) and simulation.orders(End)
+
+
+@pytest.mark.parametrize(("fields", "left"), [(lambda now: {}, 500), (lambda now: {"progress_at": now}, 7100)])
+def test_status_has_the_time_left(fields, left):
+    simulation = Simulation(lambda now: [state(0, now, "allreduce"), state(1, now, **fields(now))])
+    simulation.run(100).requests = [Request(Kind.STATUS, "a")]
+    assert simulation.run(104).replies[0]["stall"]["seconds_left"] == pytest.approx(left, abs=4)

@@ -120,6 +120,7 @@ def test_a_switch_is_no_path(name):
 def test_quotes_are_stripped_from_every_option(quote):
     paths = {"dir": "my reports", "timings": "t.json", "debug": "debug.log", "metrics_file": "job.prom"}
     others = {"interface": "ib0", "ports": "1-2", "notify": "https://a.example", "notify_command": "cat >> told"}
+    others["name"] = "bert large"
     plain = {**{field.name: field.metadata["default"] for field in dataclasses.fields(Options)}, **paths, **others}
     quoted = {name: f"{quote}{value}{quote}\r" for name, value in plain.items()}
     assert resolve(quoted, environ={}) == resolve(plain, environ={})

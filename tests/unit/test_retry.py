@@ -20,7 +20,7 @@ def failed(cause="stuck", *hosts, **more):
 
 def test_the_causes():
     hangs = {"gpu_hang", "stuck", "input_stall", "frozen", "late", "init_timeout"}
-    assert {*hangs, "gpu_error", "unreachable", "network", "unknown"} == DEFAULT
+    assert {*hangs, "gpu_error", "unreachable", "network", "manual", "unknown"} == DEFAULT
     assert restart_causes.parse(" Stuck, GPU-hang,") == {"stuck", "gpu_hang"}
     assert restart_causes.parse("default,crash") == {*DEFAULT, "crash", "killed"}
 

@@ -23,6 +23,7 @@ from hvdsafe.model.evidence import (
     PythonFrame,
     PythonThread,
 )
+from hvdsafe.model.state import Failure
 from hvdsafe.options import Options
 from hvdsafe.report import build, render
 from hvdsafe.retry import restart_causes
@@ -165,3 +166,15 @@ def test_an_error_is_quoted_by_its_message(text):
 def test_an_error_is_quoted_without_the_secrets_of_its_urls():
     text = "403 for 'https://me:word@data.example/shard-7?X-Signature=abc&t=1'. Is it there? x=1"
     assert describe(OSError(text)) == "OSError: 403 for 'https://...@data.example/shard-7?...'. Is it there? x=1"
+
+
+@pytest.mark.parametrize(("counts_calls", "variable"), [(False, "SYNC_STEPS"), (True, "CUDA_LAUNCH_BLOCKING")])
+def test_sync_steps_is_advised_only_to_a_program_that_calls_step(counts_calls, variable):
+    faulted = stuck(failure=Failure.GPU_FAULT, failure_text="illegal address", failed_at=1.0, counts_calls=counts_calls)
+    assert variable in report_on(faulted)["next"]
+
+
+@pytest.mark.parametrize(("status", "cause"), [(1, "exception"), (0, "early_exit")])
+def test_a_rank_that_exits_with_a_failure_after_a_caught_error_has_failed_of_it(status, cause):
+    states = job(600, ("python", "echoed"), ("python", "finished"))
+    assert report_on([states[0], changed(states[1], status=status, last_error="Bad: op")])["cause"] == cause

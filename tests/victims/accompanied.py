@@ -9,6 +9,7 @@ import importlib
 import time
 
 import company
+import orders
 import work
 from common import LONG, RUNS_ON, init, main, rank, tell, train
 
@@ -21,6 +22,8 @@ def _act(event):
         return functools.partial(work.Prefetcher(), LONG)
     if event in work.HEALTHY or event.endswith("_on_fuse"):
         return functools.partial(work.HEALTHY.get(event) or getattr(work, event), LONG)
+    if event in orders.HEALTHY:
+        return functools.partial(orders.HEALTHY[event], LONG)
     if event in work.BLOCKED:
         return work.BLOCKED[event][0]
     return work.ENDLESS.get(event) or FAULTS[event].act

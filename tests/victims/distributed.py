@@ -160,6 +160,33 @@ def has_fewer_batches():
     dist.barrier()
 
 
+def skips_a_batch():
+    trainer = Trainer(bucket_mb=25)
+    trainer.train(4 if rank == 1 else 5)
+    dist.barrier()
+
+
+def finds_a_stale_build_lock():
+    from torch.utils.file_baton import FileBaton
+
+    trainer = Trainer()
+    trainer.train()
+    touch("lock")
+    FileBaton("lock").wait()
+
+
+def has_a_stopped_loader():
+    trainer = Trainer()
+    for index, worker in enumerate(torch.utils.data.DataLoader(range(100), num_workers=1, collate_fn=_own_pid)):
+        if (rank, index) == (1, 5):
+            os.kill(worker, signal.SIGSTOP)
+        trainer.train(1)
+
+
+def _own_pid(_):
+    return os.getpid()
+
+
 def works_in_many_ways():
     trainer = Trainer()
     trainer.train()

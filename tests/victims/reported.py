@@ -78,5 +78,61 @@ def loop_with_an_optimizer():
         optimizer.apply_gradients([(hvd.allreduce(tf.ones([])), weight)])
 
 
+def stops_early_on_rank_0():
+    import horovod.tensorflow.keras as hvd
+    import numpy as np
+    from tensorflow import keras
+
+    hvdsafe.init()
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.legacy.SGD()), "mse")
+    callbacks = [keras.callbacks.EarlyStopping("loss", min_delta=1e9, patience=2)] * (rank == 0)
+    model.fit(np.ones((8, 4)), np.ones(8), batch_size=2, epochs=9, callbacks=callbacks)
+
+
+def hangs_in_a_compiled_step():
+    import horovod.tensorflow as hvd
+    import tensorflow as tf
+
+    def read(step):
+        if (rank, step) == (1, 3):
+            block_for_ever()
+        return 1.0
+
+    @tf.function
+    def train_step(step):
+        return hvd.allreduce(tf.py_function(read, [step], tf.float32), name="loss_of_the_batch")
+
+    hvdsafe.init()
+    for step in range(5):
+        print(f"\r{step}/5 [==>...]", end="", flush=True)
+        train_step(tf.constant(step))
+
+
+def fails_with_markup(markup):
+    get_going()
+    for _ in range(40):
+        time.sleep(0.03)
+        train(1)
+    hvdsafe.step(file=markup)
+    with hvdsafe.section(markup):
+        if rank == 1:
+            time.sleep(1)
+            raise ValueError(markup)
+        train()
+
+
+class Loader:
+    def __next__(self):
+        return multiprocessing.Queue().get()
+
+
+def waits_for_its_own_loader():
+    get_going()
+    if rank == 1:
+        next(Loader())
+    train()
+
+
 if __name__ == "__main__":
     main()

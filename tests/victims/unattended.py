@@ -39,6 +39,20 @@ def hangs():
     train()
 
 
+def saves_and_trains_until(path):
+    hvdsafe.rescue(lambda _: common.touch("saved"))
+    common.get_going()
+    common.train_until(path)
+
+
+def hangs_with_a_config(url):
+    common.init(config={"hvdsafe_notify": url, "hvdsafe_name": "@channel <run 7>"})
+    train()
+    if rank == 1 and os.environ["HVDSAFE_ATTEMPT"] == "1":
+        block_for_ever()
+    train()
+
+
 def is_killed(victim):
     common.get_going()
     train()

@@ -127,7 +127,7 @@ class HorovodBackend(Backend):
 
     def start(self, options: Options, meet: Meet, on_shutdown: Callable[[Callable[[], None]], None]) -> World:
         if options.enabled:
-            _tune_stall_inspector(min(options.timeout.seconds, learning.FLOOR if options.timeout.auto else math.inf))
+            _tune_stall_inspector(options)
         must_run_no_op = self._framework.FIRST_OP_FIXES_DEVICES
         meets_in_store = must_run_no_op and horovodrun.uses_gloo() and launcher.rank_and_size()[1] > 1
         if meets_in_store:  # first, since Horovod 0.19 closes the store as its init returns
@@ -216,9 +216,12 @@ def _intercept_shutdown(around: Callable[[Callable[[], None]], None]) -> None:
                 library.horovod_shutdown = hooks.mark(functools.partial(around, original), original)
 
 
-def _tune_stall_inspector(timeout: float) -> None:
+def _tune_stall_inspector(options: Options) -> None:
     """Has rank 0 name the ranks that owe a tensor before `timeout` is over, which takes up to three periods."""
-    if timeout < 300:
-        os.environ.setdefault(_STALL_PERIOD, str(max(1, int(timeout / 5))))
+    timeout = min(options.timeout.seconds, learning.FLOOR if options.timeout.auto else math.inf)
+    # Horovod logs a warning each period, so a period below warn_after would add to the log of a healthy job.
+    period = min(timeout / 5, options.warn_after)
+    if period < 60:
+        os.environ.setdefault(_STALL_PERIOD, str(max(1, int(period))))
     with debug.ignoring(ValueError):
         recorder.note_facts(stall_period=float(int(os.environ.get(_STALL_PERIOD, 60))))

@@ -12,6 +12,7 @@ PATTERNS = {
     Signature.NETWORK_CALL: r"^p?nccl[A-Z]",
     Signature.COLLECTIVE_OP: r"(?i:nccl)",
     Signature.COLLECTIVE_KERNEL: r"^(void )?nccl",
+    Signature.LOADER_FILE: r"/nvidia/dali/",
     # NCCL's text for ncclRemoteError, that name, and what its transports log.
     Signature.NETWORK_ERROR: (
         r"remote process exited or there was a network error|ncclRemoteError|NET/IB ?: Got completion .*(error|status)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -14,3 +15,9 @@ def find_config() -> Any:
     with debug.ignoring(*MISFITS):
         return module and module.get_global_config(raise_exception=False)
     return None
+
+
+def file_name() -> str:
+    """Returns that of the config, or nothing outside RETURNN."""
+    files = getattr(find_config(), "files", None)
+    return os.path.basename(files[0]) if files else ""

@@ -14,6 +14,7 @@ PATTERNS = {
     Signature.GENERATED_FILE: r"__autograph_generated_file",
     Signature.PYTHON_OP_FILE: r"ops/script_ops\.py$",
     Signature.GENERATOR_FUNCTION: r"^generator_py_func$",
+    Signature.LOADER_FILE: r"keras/.*(/data_utils|/py_dataset_adapter)\.py$",
     Signature.SHUFFLE_COUNT: r"Filling up shuffle buffer .*?\d+ of \d+",
 }
 TERMS = {Term.FRAMEWORK_PAUSE: "TensorFlow may sleep for {seconds} as it frees an iterator"}

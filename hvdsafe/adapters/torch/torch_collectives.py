@@ -115,7 +115,7 @@ _following: _Following | None = None
 def follow(options: Options) -> None:
     global _following
     following = _following = _following or _Following()
-    reader.start(options, lambda: following.group_of.get(recorder.training_slot.current))
+    reader.start(options, lambda: following.group_of.get(recorder.training_slot.current), following.pending)
 
 
 def stop_following() -> None:

@@ -10,7 +10,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from concurrent.futures import Future
 from typing import Any, Callable, NamedTuple
 
@@ -60,6 +60,7 @@ class GroupReader:
         self.uncounted: collections.Counter[tuple[str, str]] = collections.Counter()
         self.queue = torch_recorder.QueueReader()
         self._awaited_group: Callable[[], str | None] = lambda: None
+        self._open_calls: Sized = ()
         self._created_at: dict[str, int] = {}
         self._queuing_backend = ""
         self._queuing_groups: dict[str, torch_recorder.Group] = {}
@@ -67,8 +68,9 @@ class GroupReader:
         self._stopping = threading.Event()
         self._reading: Future[None] | None = None
 
-    def start(self, options: Options, awaited_group: Callable[[], str | None]) -> None:
+    def start(self, options: Options, awaited_group: Callable[[], str | None], open_calls: Sized) -> None:
         self._options, self._awaited_group, self._has_let_go = options, awaited_group, False
+        self._open_calls = open_calls
         for group in _groups():
             self._prepare(group)
         if self._reading is None or self._reading.done():
@@ -142,7 +144,8 @@ class GroupReader:
             groups = Groups(
                 tuple(counts[:_MOST_GROUPS]), bool(queuing), min(limits, default=math.inf), max(limits, default=0.0)
             )
-            groups = groups._replace(changed_at_last_read=_begun(groups) != _begun(recorder.facts.groups))
+            has_changed = _begun(groups) != _begun(recorder.facts.groups)
+            groups = groups._replace(changed_at_last_read=has_changed, has_open_calls=len(self._open_calls) > 0)
             if groups != recorder.facts.groups:
                 recorder.note_facts(groups=groups)
         return groups

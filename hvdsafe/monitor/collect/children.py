@@ -19,34 +19,36 @@ LIMIT = 6.0
 _MOST_LOOKED_AT = 64
 _MOST_KEPT = 8
 _MAX_FRAMES = 60
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 def look_at(awaited: Collection[int]) -> Evidence:
     names = _with_descendants(awaited)
     if not names:
         return Evidence()
-    frames, problem = _python_stacks(list(names))
+    frames, problem = main_threads(list(names))
     alike: dict[object, Child] = {}
-    for pid, name in names.items():
+    for pid, (name, is_stopped) in names.items():
         own = _after_the_fork(frames.get(pid, ()))[-_MAX_FRAMES:]
-        first = alike.get((name, own))
-        alike[name, own] = dataclasses.replace(first, count=first.count + 1) if first else Child(pid, name, 1, own)
-    kept = sorted(alike.values(), key=stacks.awaits_work)[:_MOST_KEPT]
+        first = alike.get((name, own, is_stopped)) or Child(pid, name, 0, own, is_stopped=is_stopped)
+        alike[name, own, is_stopped] = dataclasses.replace(first, count=first.count + 1)
+    kept = sorted(alike.values(), key=lambda child: (not child.is_stopped, stacks.awaits_work(child)))[:_MOST_KEPT]
     missing = (f"the stacks of its child processes: {problem}",) if problem else ()
     return Evidence(children=tuple(map(_with_blocker, kept)), missing=missing)
 
 
-def _with_descendants(pids: Collection[int]) -> dict[int, str]:
-    names: dict[int, str] = {}
+def _with_descendants(pids: Collection[int]) -> dict[int, tuple[str, bool]]:
+    """Returns the name of each, and whether it is stopped."""
+    names: dict[int, tuple[str, bool]] = {}
     for process in sorted(processes.with_descendants(pids), key=lambda process: process.pid):
         with debug.ignoring(psutil.Error):
             if len(names) < _MOST_LOOKED_AT and process.status() != psutil.STATUS_ZOMBIE:
-                names[process.pid] = process.name()
+                names[process.pid] = process.name(), process.status() in _STOPPED
     return names
 
 
-def _python_stacks(pids: Sequence[int]) -> tuple[dict[int, tuple[PythonFrame, ...]], str]:
-    """Also gives what kept some from being read."""
+def main_threads(pids: Sequence[int]) -> tuple[dict[int, tuple[PythonFrame, ...]], str]:
+    """Returns the Python stack of each process's main thread, and what kept some from being read."""
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     helper = spawn.start("hvdsafe.monitor.collect.native", "--children", *map(str, pids), **pipes)
     try:
@@ -71,5 +73,5 @@ def _after_the_fork(frames: tuple[PythonFrame, ...]) -> tuple[PythonFrame, ...]:
 
 
 def _with_blocker(child: Child) -> Child:
-    found = () if stacks.awaits_work(child) else blockers.find(child.pid, [child.pid])
+    found = () if stacks.awaits_work(child) or child.is_stopped else blockers.find(child.pid, [child.pid])
     return dataclasses.replace(child, blocker=found[0] if found else None)

@@ -10,14 +10,14 @@ from typing import Callable, NamedTuple
 
 from hvdsafe.jobdir.store import JobFolder
 from hvdsafe.link.control import Control
-from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
+from hvdsafe.model.evidence import NO_EVIDENCE, Evidence, PythonThread
 from hvdsafe.model.frames import is_users
 from hvdsafe.model.messages import AskStep, Collect, Depth, KeepBackendRecord, Ping, Step
 from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import Failure, Phase
 from hvdsafe.monitor.collect import blockers, children
 from hvdsafe.monitor.collect.gpu_dump import DumpTaker
-from hvdsafe.monitor.collect.stacks import NATIVE_LIMIT, StackTaker, parse_dump
+from hvdsafe.monitor.collect.stacks import NATIVE_LIMIT, StackTaker, merge, parse_dump
 from hvdsafe.monitor.watch.watcher import PROBE_SECONDS, Watcher
 from hvdsafe.options import Options
 from hvdsafe.util import debug, threads
@@ -54,6 +54,19 @@ def _python_stacks(sources: Sources, request: Collect) -> Evidence:
         return found
     # An exception may have unwound the program since the last look at the record.
     return Evidence(python=found.python, traceback=watcher.read_facts().traceback)
+
+
+def _offered_stacks(sources: Sources, request: Collect) -> Evidence:
+    is_finalizing = sources.watcher.state.phase is Phase.FINALIZING
+    return NO_EVIDENCE if is_finalizing else Evidence(python=sources.stacks.ask(request.patience))
+
+
+def _main_thread_from_outside(sources: Sources, request: Collect) -> Evidence:
+    """Reads the stack of a rank that is stopped or holds the GIL from its memory."""
+    if not sources.options.native_stacks or _offered_stacks(sources, request).python:
+        return NO_EVIDENCE
+    pid = sources.watcher.state.pid
+    return Evidence(python=merge([PythonThread("MainThread", True, 1, children.main_threads([pid])[0].get(pid, ()))]))
 
 
 def _traceback(sources: Sources, _: Collect) -> Evidence:
@@ -132,7 +145,7 @@ def _last_words(sources: Sources, _: Collect) -> Evidence:
 
 
 def _events(sources: Sources, _: Collect) -> Evidence:
-    return Evidence(events=sources.watcher.tracker.events(sources.watcher.state.seen_at))
+    return sources.watcher.tracker.past.as_evidence(sources.watcher.state.seen_at)
 
 
 def _main_thread(sources: Sources, _: Collect) -> Evidence:
@@ -149,6 +162,10 @@ def _dump_file(sources: Sources, request: Collect) -> Evidence:
 
 # Where two give the same field, the earlier one stands.
 COLLECTORS = (
+    Collector("Python stacks", Depth.GLANCE, _offered_stacks, 0.3),
+    Collector("what its threads wait for", Depth.CLOSER_LOOK, _blockers, 0.7),
+    Collector("its children", Depth.CLOSER_LOOK, _children, children.LIMIT + 1),
+    Collector("the main thread's stack", Depth.CLOSER_LOOK, _main_thread_from_outside, children.LIMIT + 1),
     Collector("Python stacks", Depth.ALL_RANKS, _python_stacks, 0.7),
     Collector("the traceback", Depth.ALL_RANKS, _traceback, 0.7),
     # Before native stacks are taken: a call that a tracer has interrupted may no longer tell what it is.

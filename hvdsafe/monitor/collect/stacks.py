@@ -13,7 +13,15 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from hvdsafe.link.control import Control
-from hvdsafe.model.evidence import OWN_THREAD_NAME, Evidence, NativeThread, PythonFrame, PythonThread, TracedThread
+from hvdsafe.model.evidence import (
+    MOST_THREADS,
+    OWN_THREAD_NAME,
+    Evidence,
+    NativeThread,
+    PythonFrame,
+    PythonThread,
+    TracedThread,
+)
 from hvdsafe.model.facts import Facts
 from hvdsafe.model.messages import AskStacks, Ping, Stacks
 from hvdsafe.model.state import Held
@@ -25,7 +33,6 @@ from hvdsafe.util import codec, spawn, threads
 NATIVE_LIMIT = 8.0
 _GIL_WAIT = 0.5
 _LOOK_PERIOD = 0.01  # arbitrary, but far shorter than pystack stays attached
-_MAX_THREADS = 32
 _MAX_FRAMES = 80
 _DUMP_THREAD = re.compile(r"(Current thread|Thread|Stack) (?:0x([0-9a-f]+))?.*\(most recent call first\)")
 _DUMP_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
@@ -41,7 +48,7 @@ def merge(found: Iterable[Thread]) -> tuple[Thread, ...]:
         if thread.frames:
             alike[thread.main, thread.frames].append(thread)
     merged = []
-    for same in list(alike.values())[:_MAX_THREADS]:
+    for same in list(alike.values())[:MOST_THREADS]:
         first, frames = same[0], same[0].frames
         if len(frames) > _MAX_FRAMES:
             frames = frames[:20] + frames[20 - _MAX_FRAMES :]

@@ -58,10 +58,11 @@ class AbortProcedure:
         self._errors: list[Exception] = []
         self._until_announced = Wait(NEVER)
 
-    def run(self) -> Steps[bool]:
-        """Returns False if the job moved at the last moment."""
+    def run(self, is_requested: bool) -> Steps[bool]:
+        """Returns False if the job moved at the last moment. One whose user has asked for its end is never spared."""
+        self._ends |= is_requested
         yield from self._attempt(Stage.COLLECTING, self._collect())
-        if not self._confirmed.final:
+        if not (self._confirmed.final or is_requested):
             self._pacer.enter(Stage.RECHECKING)
             yield from self._inquiry.poll()
             if _last_move(self._inquiry.job()) > max(self._job.now, _last_move(self._job)):
@@ -78,7 +79,7 @@ class AbortProcedure:
             yield from self._attempt(Stage.WRAPPING_UP, self._rescue())
         if self._ends:
             yield from self._attempt(Stage.WRAPPING_UP, self._wrap_up())
-        if self._ends and self._confirmed.final:
+        if self._ends and (self._confirmed.final or is_requested):
             work = finishing.await_work(self._refined.culprits, self._inquiry, self._output, self._pacer)
             yield from self._attempt(Stage.WRAPPING_UP, work)
         if dumps_last:

@@ -1,26 +1,30 @@
-"""What the leader does for a job that it lets run: it warns, and answers `hvdsafe status` and `dump`."""
+"""What the leader does for a job that it lets run: it warns, and answers the command line."""
 
 from __future__ import annotations
 
 import collections
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from hvdsafe.diagnosis import deadlines, time_limits, warnings
+from hvdsafe.diagnosis.refine import by_stacks
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose
 from hvdsafe.diagnosis.slow_spells import SlowSpells
 from hvdsafe.jobdir.requests import Kind
+from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link import topology
 from hvdsafe.metrics import figures
-from hvdsafe.model.causes import Traits
+from hvdsafe.model.causes import Cause, Traits
+from hvdsafe.model.evidence import Evidence
 from hvdsafe.model.stages import Pacer, Stage, Steps
-from hvdsafe.model.verdict import Spared
+from hvdsafe.model.verdict import Spared, Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
 from hvdsafe.monitor.lead.output import Output
-from hvdsafe.report import build
+from hvdsafe.report import build, headline, stall
 from hvdsafe.util import codec, debug
 
 
@@ -39,6 +43,7 @@ class Adviser:
         self._began_at = pacer.now()
         self._warned_at_quiet = 0.0  # how long the job had been quiet at the last warning of this stall
         self._owes_suspect = self._has_told_of_sparing = False
+        self.is_told_to_end = False  # by `hvdsafe abort`
         self._spells = SlowSpells()
         self._said: set[warnings.Notice] = set()
         self._answered: collections.deque[str] = collections.deque(maxlen=64)
@@ -47,18 +52,38 @@ class Adviser:
         assignment = self._assignment()
         self._announcer.note_progress(job)
         yield from self._tell_of_sparing(job)
-        if self._stall_is_due(job) and (assignment.is_linked or assignment.rank == 0):
+        if self._stall_is_due(job) and assignment.speaks_for_the_job:
             self._pacer.enter(Stage.ADVISING)
             yield from self._inquiry.poll()
             job = self._inquiry.job()
             if self._stall_is_due(job) and isinstance(diagnose(job), Spared):
-                self._warned_at_quiet, self._owes_suspect = deadlines.quiet_for(job), not warnings.knows_suspect(job)
-                yield from self._tell_of_stall(warnings.stall_warning(job), job, warnings.suspects(job))
+                yield from self._warn_of_stall(job)
         yield from self._tell_of_slowness(job)
         for kind, notice in self._notices(job).items():
             if kind not in self._said:
                 self._said.add(kind)
                 yield from self._pacer.result_of(self._output.say(notice))
+
+    def _warn_of_stall(self, own: Job) -> Steps[None]:
+        quiet = self._warned_at_quiet = deadlines.quiet_for(own)
+        job, evidence = yield from self._with_other_ranks(own)
+        evidence.update((yield from self._inquiry.glance()))
+        verdict = by_stacks(warnings.suspicion(job), job, evidence)
+        evidence = yield from self._inquiry.look_closer(evidence, (verdict.culprits or verdict.suspects)[:1])
+        self._owes_suspect = not warnings.names_a_suspect(job, verdict)
+        end = self._ending(self._inquiry.job())
+        yield from self._tell_of_stall(stall.warning(verdict, job, evidence, quiet, end), verdict, job, evidence, end)
+
+    def _with_other_ranks(self, job: Job) -> Steps[tuple[Job, dict[int, Evidence]]]:
+        """Adds what the job's folder has, for a monitor that has not met the others."""
+        assignment = self._assignment()
+        if assignment.is_linked:
+            return job, {}
+        others = (yield from self._pacer.result_of(self._output.read_snapshots(job.now))) or Snapshots()
+        return others.complete(job, job.states[assignment.rank]), dict(others.evidence)
+
+    def _ending(self, job: Job) -> stall.Ending:
+        return stall.ending(job, ends_job=self._assignment().options.action == "abort")
 
     def _tell_of_sparing(self, job: Job) -> Steps[None]:
         """Says why the job is spared, once in each stall."""
@@ -68,22 +93,29 @@ class Adviser:
             self._pacer.enter(Stage.ADVISING)
             yield from self._inquiry.poll()
             job = self._inquiry.job()
-            reason = _why_spared(job)
-            if reason:
+            spared = diagnose(job)
+            if isinstance(spared, Spared) and spared.working:
                 self._has_told_of_sparing = True
-                yield from self._tell_of_stall(reason, job, warnings.awaited(job))
+                verdict, evidence = Verdict(Cause.LATE, spared.working, ""), (yield from self._inquiry.glance())
+                text = f"{spared.reason} {stall.place_of(verdict, job, evidence)}".rstrip()
+                yield from self._tell_of_stall(text, verdict, job, evidence, self._ending(job))
 
-    def _tell_of_stall(self, headline: str, job: Job, suspects: tuple[int, ...]) -> Steps[None]:
-        self._announcer.stall(headline, job, suspects)
-        yield from self._pacer.result_of(self._output.say(f"warning: {headline}"))
+    def _tell_of_stall(
+        self, text: str, verdict: Verdict, job: Job, evidence: Mapping[int, Evidence], end: stall.Ending
+    ) -> Steps[None]:
+        named, is_named = verdict.culprits or verdict.suspects, warnings.names_a_suspect(job, verdict)
+        self._announcer.stall(
+            text, job, named, is_named, where=headline.where(verdict, job, evidence), ends_at=end.time
+        )
+        yield from self._pacer.result_of(self._output.warn(text))
 
     def _tell_of_slowness(self, job: Job) -> Steps[None]:
         warn_after = self._assignment().options.warn_after
         change = self._spells.update(job.now, job.states, warn_after) if math.isfinite(warn_after) else None
         if change is not None:
             self._announcer.slowness(change, job)
-            prefix = "warning: " if change.is_slow else ""
-            yield from self._pacer.result_of(self._output.say(prefix + change.headline))
+            say = self._output.warn if change.is_slow else self._output.say
+            yield from self._pacer.result_of(say(change.headline))
 
     def show_metrics(self, job: Job) -> None:
         """Shows them from rank 0 alone, so that one host has the port and the file."""
@@ -104,7 +136,11 @@ class Adviser:
         if quiet < self._assignment().options.warn_after:
             self._warned_at_quiet, self._owes_suspect = 0.0, False
             return False
-        return quiet >= 3 * self._warned_at_quiet or (self._owes_suspect and warnings.knows_suspect(job))
+        # A monitor without a link takes all others for lost.
+        may_name = self._owes_suspect and self._assignment().is_linked
+        return quiet >= 3 * self._warned_at_quiet or (
+            may_name and warnings.names_a_suspect(job, warnings.suspicion(job))
+        )
 
     def _notices(self, job: Job) -> dict[warnings.Notice, str]:
         assignment = self._assignment()
@@ -122,21 +158,29 @@ class Adviser:
             if request.id not in self._answered:
                 self._answered.append(request.id)
                 self._pacer.enter(Stage.ADVISING)
+                self.is_told_to_end |= request.kind is Kind.ABORT
                 answer = yield from self._answer(request.kind)
                 yield from self._pacer.result_of(self._output.reply(request, answer))
 
     def _answer(self, kind: Kind) -> Steps[dict[str, Any]]:
         yield from self._inquiry.poll()
-        job = self._inquiry.job()
+        own = self._inquiry.job()
+        job, _ = yield from self._with_other_ranks(own)
         awaited = warnings.awaited(job)
         ranks = [build.rank_entry(job, state) for state in job.states]
         answer = {**self._assignment().about, "awaited": awaited, "spared": _why_spared(job), "ranks": ranks}
+        stalled = time_limits.longest_stall(own)
+        if stalled:
+            end = self._ending(own)
+            answer["stall"] = {"seconds": round(stalled, 1), "seconds_left": end.seconds, "ends_at": end.time}
+            answer["stall"]["text"] = stall.status_line(own, stalled, end)
         if self._spells.current is not None:
             answer["slow"] = {"ranks": self._slow_ranks, "text": self._spells.current.headline}
         if kind is Kind.DUMP:
             evidence = yield from self._inquiry.collect_from_all(Traits(), patience=2.0)
             # Where no rank stands out, equal Python stacks hide the culprit, and only native stacks can show it.
-            suspects = awaited or warnings.suspects(job)
+            suspicion = warnings.suspicion(job)
+            suspects = awaited or suspicion.culprits or suspicion.suspects
             evidence = yield from self._inquiry.collect_in_depth(evidence, suspects, Traits())
             answer["stacks"] = codec.encode(build.group_stacks(evidence, first=set(awaited)))
             answer["missing"] = sorted({note for found in evidence.values() for note in found.missing})

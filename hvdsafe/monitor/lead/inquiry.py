@@ -15,6 +15,7 @@ from hvdsafe.util.text import pack_ranks
 _SUSPECTS_IN_DEPTH = 8
 _GROUPS_IN_DEPTH = 8
 _TRAVEL = 0.3  # for a question and its answers, beyond the work
+_GLANCE_PATIENCE = 0.4
 _STEP_COUNT_LIMIT = 0.8
 _RECORD_LIMIT = 2.0
 
@@ -23,6 +24,15 @@ class Inquiry(Rounds):
     def wrap_up(self, order: WrapUp) -> Steps[None]:
         yield from self.ask(order, self.reachable(), order.seconds + 2.0)
         yield from self.poll(is_hurried=True)  # a culprit may have gone on to its exit
+
+    def glance(self) -> Steps[dict[int, Evidence]]:
+        """Collects the Python stacks that the ranks give by themselves. That disturbs none of them."""
+        return (yield from self._add({}, Collect(Depth.GLANCE, _GLANCE_PATIENCE), self.reachable()))
+
+    def look_closer(self, evidence: Mapping[int, Evidence], named: Sequence[int]) -> Steps[dict[int, Evidence]]:
+        """Adds what some ranks and their children wait for, again without disturbing them."""
+        ranks = sorted(set(named).intersection(self.reachable()))[:_SUSPECTS_IN_DEPTH]
+        return (yield from self._add(evidence, Collect(Depth.CLOSER_LOOK, _GLANCE_PATIENCE, pack_ranks(ranks)), ranks))
 
     def collect_from_all(self, traits: Traits, patience: float = 0.4) -> Steps[dict[int, Evidence]]:
         patience = HURRIED / 2 if traits.is_hurried else patience

@@ -13,15 +13,15 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from hvdsafe.diagnosis import certain, deadlines, end_order
+from hvdsafe.diagnosis import certain, deadlines, deadlock, end_order
 from hvdsafe.diagnosis.roles import Job
-from hvdsafe.diagnosis.rules import diagnose
+from hvdsafe.diagnosis.rules import diagnose, on_request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.interface import Link
 from hvdsafe.model.causes import TRAITS, Cause
 from hvdsafe.model.messages import End, Examine, Measure, Release
 from hvdsafe.model.stages import Pacer, Stage, Steps, Wait
-from hvdsafe.model.state import NEVER, Phase, Process
+from hvdsafe.model.state import NEVER
 from hvdsafe.model.verdict import Spared, Verdict
 from hvdsafe.monitor.assignment import CurrentAssignment
 from hvdsafe.monitor.lead import finishing
@@ -58,6 +58,7 @@ class Leader:
         self._earlier_report: float | None = None
         self._reported: tuple[Cause, tuple[int, ...]] | None = None
         self._unconfirmed_since: float | None = None
+        self._looked_at = self._were_alone_at = NEVER  # for threads that could end a deadlock, and in vain
         self._steps = self._run()
         self._wait = Wait(NEVER)
 
@@ -74,6 +75,12 @@ class Leader:
     def note_that_a_leader_knows(self) -> None:
         """Notes that some leader has asked about this monitor's rank since it failed, and will see to the end."""
         self._is_attended = True
+
+    def job(self) -> Job:
+        return self._inquiry.job()
+
+    def announce_finish(self, seconds: float) -> None:
+        self._announcer.finish(self._inquiry.job(), seconds)
 
     def stand_down(self) -> None:
         """Stops judging, because some leader has ordered the end."""
@@ -111,7 +118,7 @@ class Leader:
         return not self._is_attended and NEVER < trouble_at < self._pacer.now() - _UNATTENDED
 
     def _take_turn(self, job: Job, leads: bool) -> Steps[None]:
-        verdict = diagnose(job)
+        verdict = self._decide(job)
         is_certain = (
             isinstance(verdict, Verdict) and verdict.final and verdict.cause not in (Cause.INTERRUPTED, Cause.UNKNOWN)
         )
@@ -125,11 +132,32 @@ class Leader:
             self._reported = self._unconfirmed_since = None
             self._note_deadline(job, verdict)
             yield from self._advise(self._adviser.answer_requests())
-            yield from self._advise(self._adviser.warn(job))
-        elif self._reported == (verdict.cause, verdict.culprits):
+            yield from self._advise(self._look_for_other_threads(job))
+            if self._adviser.is_told_to_end or self._were_alone_at == job.now:
+                self._deadline = job.now
+            else:
+                yield from self._advise(self._adviser.warn(job))
+        elif self._reported == (verdict.cause, verdict.culprits) and not self._adviser.is_told_to_end:
             yield from self._advise(self._adviser.answer_requests())
         else:
             yield from self._confirm(verdict)
+
+    def _decide(self, job: Job) -> Verdict | Spared:
+        decision = diagnose(job)
+        if isinstance(decision, Verdict) or not job.present:
+            return decision
+        if self._adviser.is_told_to_end:
+            return on_request(job)
+        has_no_other_threads = self._were_alone_at > job.now - deadlines.quiet_for(job)
+        return (deadlock.by_collectives(job) if has_no_other_threads else None) or decision
+
+    def _look_for_other_threads(self, job: Job) -> Steps[None]:
+        """Completes the proof of a deadlock. Threads may end, so it looks again after each warn_after."""
+        if job.now - self._looked_at >= job.limits.warn_after and deadlock.by_collectives(job):
+            self._pacer.enter(Stage.ADVISING)
+            self._looked_at = job.now
+            if deadlock.has_no_other_threads(job, (yield from self._inquiry.glance())):
+                self._were_alone_at = job.now
 
     def _note_deadline(self, job: Job, spared: Spared) -> None:
         if not job.present:
@@ -156,7 +184,7 @@ class Leader:
         all_answered = yield from self._inquiry.poll(is_hurried)
         others = yield from self._snapshots_of_others(suspicion)
         job = self._with_snapshots(self._inquiry.job(), others)
-        verdict = diagnose(job)
+        verdict = self._decide(job)
         debug.log(f"on fresh states, with {'all' if all_answered else 'not all'} answers: {verdict}")
         if isinstance(verdict, Spared) or not (all_answered or verdict.final or self._has_asked_long_enough(job)):
             return
@@ -172,7 +200,7 @@ class Leader:
         abort = AbortProcedure(
             verdict, job, others.evidence, self._assignment(), self._inquiry, self._output, self._announcer, self._pacer
         )
-        if not (yield from abort.run()):
+        if not (yield from abort.run(is_requested=self._adviser.is_told_to_end)):
             self._reported = None
 
     def _has_asked_long_enough(self, job: Job) -> bool:
@@ -219,16 +247,7 @@ class Leader:
         return (yield from self._pacer.result_of(self._output.read_snapshots(self._pacer.now()))) or Snapshots()
 
     def _with_snapshots(self, job: Job, others: Snapshots) -> Job:
-        if self._assignment().is_linked:
-            return job
-        # Once this rank is through init, so are all: one without a file only has a folder that we cannot see.
-        is_past_init = self._link.own_state().phase > Phase.INIT
-        states = []
-        for state in job.states:
-            if not state.pid:
-                state = others.states.get(state.rank) or state._replace(process=Process(is_unwatched=is_past_init))
-            states.append(state)
-        return Job(job.now, states, job.limits)
+        return job if self._assignment().is_linked else others.complete(job, self._link.own_state())
 
     def _follow_report(self) -> Steps[None]:
         self._pacer.enter(Stage.WRAPPING_UP)

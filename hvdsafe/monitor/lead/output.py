@@ -22,6 +22,8 @@ from hvdsafe.retry import protocol
 from hvdsafe.util import linux, text, threads
 
 T = TypeVar("T")
+# A progress bar leaves its line open. It may be that of any rank, and on stdout, so there is no way to tell.
+_FRESH_LINE = "\n"
 
 
 class Output:
@@ -43,6 +45,9 @@ class Output:
 
     def say(self, message: str) -> Future[None]:
         return self._start(lambda: text.say(message))
+
+    def warn(self, message: str) -> Future[None]:
+        return self._start(lambda: _write(f"{_FRESH_LINE}hvdsafe: warning: {text.printable(message)}\n"))
 
     def read_snapshots(self, now: float) -> Future[Snapshots]:
         assignment = self._assignment()
@@ -91,7 +96,8 @@ class Output:
 
     def print(self, report: Report, path: str | None, rescue_seconds: float) -> Future[None]:
         """`rescue_seconds` is how long a rescue may follow, in which `hvdsafe retry` must not kill the launcher."""
-        return self._start(lambda: _write(render.for_log(report, path) + _line_for_retry(report, path, rescue_seconds)))
+        last_line = _line_for_retry(report, path, rescue_seconds)
+        return self._start(lambda: _write(_FRESH_LINE + render.for_log(report, path) + last_line))
 
     def print_rescue(self, report: Report, path: str | None) -> Future[None]:
         line = text.printable(f"hvdsafe: rescue: {report['rescue']['text']}.")
@@ -99,16 +105,17 @@ class Output:
 
     def emit(self, news: event.JobEvent) -> Future[None]:
         """Sends an event. The future is done when all receivers have taken it or had their time."""
-        folder, settings = self._assignment().folder, self._assignment().settings
-        self._folders_with_events[folder.name] = folder
+        folder, receivers = self._assignment().folder, self._assignment().receivers
+        if news["event"] != event.Kind.FINISHED.value:  # a job of which that is all the news leaves no folder
+            self._folders_with_events[folder.name] = folder
 
         def keep() -> None:
-            folder.create()
-            event.keep(news, folder.path)
+            if folder.name in self._folders_with_events:
+                folder.create()
+                event.keep(news, folder.path)
 
         def send() -> None:
             keeping = threads.start("files", keep)
-            receivers = delivery.Receivers.of(settings.options, settings.directory, settings.python_path)
             for name, failure in delivery.deliver(news, receivers).items():
                 if name not in self._failed_receivers:
                     self._failed_receivers.add(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -10,9 +9,9 @@ from collections.abc import Collection, Sequence
 from hvdsafe.diagnosis import learning
 from hvdsafe.diagnosis.liveness import LivenessTracker
 from hvdsafe.diagnosis.waiting import Finding
-from hvdsafe.model.evidence import Event
 from hvdsafe.model.signatures import Term
 from hvdsafe.model.state import ENTERING_CALLS, Doing, GpuQueue, Groups, Limit, Liveness, Pace, Phase, Waiting, Work
+from hvdsafe.monitor.watch.recent_past import RecentPast
 from hvdsafe.options import Options
 from hvdsafe.record import layout
 from hvdsafe.record.layout import IDLE, Activity, Section
@@ -21,7 +20,6 @@ from hvdsafe.util.text import duration
 
 _UNSEEN = Activity(Doing.CALL, "Python code or an unseen collective", layout.COLLECTIVE)
 _RETRIES = 3  # failed collectives in a row that show a retry loop rather than one caught error
-_EVENTS = 64
 _AROUND_A_PAUSE = 1.0  # for the Python code between it and the next call
 _SHARE_SECONDS = 10.0
 _CALLS_OF_A_WARM_LONE_RANK = 20  # alone, Horovod skips its collectives
@@ -53,6 +51,7 @@ class RecordTracker:
         self.next_deadline = math.inf  # of the hard ones that have not passed
         self.input_share = 0.0
         self.timings = learning.Timings()
+        self.past = RecentPast()
         self._previous_read_at = self._read_at = now
         self._counts_changed_at = now
         self._seconds_averaged = 0.0
@@ -62,8 +61,6 @@ class RecordTracker:
         self._section_since: dict[int, float] = {}
         self._awaited_sections: Sequence[Section] = ()
         self._failures_in_a_row = 0
-        self._events: collections.deque[tuple[float, str]] = collections.deque(maxlen=_EVENTS)
-        self._step_times: collections.deque[tuple[float, int]] = collections.deque(maxlen=32)
 
     def liveness(self, now: float, options: Options, spins: bool) -> Liveness:
         stalled_since = max(self.pace.progress_at, self.pace.phase_at, self.limit.excused_at)
@@ -117,9 +114,6 @@ class RecordTracker:
         if seconds > self.limit.allowance:
             reason = f"it waits for a server, and the process group's timeout is {duration(seconds)}"
             self.limit = self.limit._replace(allowance=seconds, allowance_reason=reason)
-
-    def events(self, now: float) -> tuple[Event, ...]:
-        return tuple(Event(round(now - at, 3), name) for at, name in self._events.copy())
 
     def _when(self, stamp: int, reading: Reading) -> float:
         """Returns the time of something that the last reading did not have.
@@ -228,7 +222,7 @@ class RecordTracker:
 
     def _hard_limits(self, now: float, reading: Reading, awaited: Sequence[Section]) -> Limit:
         # Any thread's deadline holds. But only a section that training waits for excuses the rank.
-        limit, deadlines = Limit(excused_at=self.limit.excused_at), [math.inf]
+        limit, deadlines = Limit(excused_at=self.limit.excused_at, has_section=bool(reading.sections)), [math.inf]
         for section in reading.sections:
             if section.timeout < math.inf:
                 ends_at = self._section_since[section.id] + section.timeout
@@ -270,29 +264,25 @@ class RecordTracker:
 
     def _keep_statistics(self, now: float, elapsed: float, reading: Reading, earlier: Work, step_before: int) -> None:
         work, pace = self.work, self.pace
-        if work.since != earlier.since or work.section != earlier.section or not self._events:
-            self._events.append((now, " > ".join(filter(None, (work.section, work.name))) or "Python"))
+        if work.since != earlier.since or work.section != earlier.section or self.past.is_empty:
+            self.past.note_activity(now, " > ".join(filter(None, (work.section, work.name))) or "Python")
+        if pace.step != step_before:
+            finished_at = self._when(_finished_at(reading), reading)
+            self.past.note_step(finished_at, reading.steps or reading.own_steps_seen or pace.step)
         # A moving average, which begins with the first step and not at zero.
         self._seconds_averaged = min(self._seconds_averaged + elapsed, _SHARE_SECONDS) if not pace.starting else elapsed
         weight = min(elapsed / self._seconds_averaged, 1.0) if elapsed else 0.0
         waits_for_input = float(self.activity.doing is Doing.INPUT)
         waits_for_peers = float(self.activity.doing in (Doing.VOTE, Doing.COLLECTIVE))
-        timed_steps = reading.steps or reading.own_steps_seen or pace.step
         self.input_share += weight * (waits_for_input - self.input_share)
         self.pace = pace._replace(
             notes=reading.notes,
             position=reading.position,
+            loop=reading.facts.loop,
             retrying=self._failures_in_a_row >= _RETRIES and now - pace.raised_at < 60,
             wait_share=round(pace.wait_share + weight * (waits_for_peers - pace.wait_share), 4),
-            step_time=pace.step_time if pace.step == step_before else self._median_step_time(now, timed_steps),
+            step_time=pace.step_time if pace.step == step_before else self.past.median_step_time(),
         )
-
-    def _median_step_time(self, now: float, step: int) -> float:
-        if not self._step_times or self._step_times[-1][1] != step:
-            self._step_times.append((now, step))
-        times = list(self._step_times)
-        gaps = sorted((t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in zip(times, times[1:]) if n1 > n0)
-        return round(gaps[len(gaps) // 2], 6) if gaps else 0.0
 
 
 def _with_pause(limit: Limit, reading: Reading) -> Limit:

@@ -44,6 +44,7 @@ class WorkerCounters:
         self._counted_at = math.inf
         self._tasks: dict[int, Task] = {}
         self._accounts: dict[int, _Account] = {}
+        self._last_sockets: dict[int, list[int]] = {}  # on which each awaited thread slept when it was last seen to
         self._descriptors = DescriptorCounters(pid)
         self._shared: Counters | None = None
 
@@ -52,7 +53,13 @@ class WorkerCounters:
         began = _since_boot()
         self._descriptors.read_sockets()
         threads, sockets = self._read_threads(ignoring, awaited)
-        servers = [self._descriptors.server_of(inode) for found in sockets.values() for inode in found if finds_servers]
+        # A signal wakes a thread inside its wait, and on a loaded host it is then often found waiting for a core.
+        self._last_sockets = {
+            number: self._last_sockets.get(number, found) if threads[number].sleep is Sleep.UNKNOWN else found
+            for number, found in sockets.items()
+        }
+        inodes = [inode for found in self._last_sockets.values() for inode in found]
+        servers = list(map(self._descriptors.server_of, inodes)) if finds_servers else []
         earlier, self._accounts = self._accounts, {}
         before, self._shared = self._shared, self._descriptors.totals(self._pid, [self._pid])
         shared = self._shared.since(self._shared if before is None else before)
