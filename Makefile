@@ -138,6 +138,7 @@ bench: setup .venv-peer/.ready .venv-mpich/.ready .venv-torch/.ready .venv-cuda/
 bench-unattended: setup .venv-latest/.ready
 	.venv/bin/python -m benchmarks.slow_rank
 	.venv/bin/python -m benchmarks.night
+	.venv/bin/python -m benchmarks.history
 
 soak: setup
 	.venv/bin/python -m benchmarks.soak

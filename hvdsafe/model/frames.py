@@ -25,6 +25,11 @@ def is_ours(file: str) -> bool:
     return bool(_OUR_PATH.search(file))
 
 
+def short_path(file: str) -> str:
+    """Returns a library's file without the folder that it is installed in."""
+    return re.sub(r".*/((site|dist)-packages|python3[.\d]*)/", "", file)
+
+
 def file_and_line(file: str, line: int) -> str:
     """Returns a place as messages name it, such as train.py:41."""
     return f"{os.path.basename(file)}:{line}"

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from hvdsafe.model.frames import short_path
 from hvdsafe.pages import stack_tree, timeline
 from hvdsafe.report import render, totals
 from hvdsafe.report.build import Report
@@ -30,7 +31,7 @@ def _fill(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(most_common=totals.most_common, shorten=shorten)
+    environment.filters.update(most_common=totals.most_common, short_path=short_path, shorten=shorten)
     return environment.get_template(template).render(**values)
 
 

@@ -15,8 +15,9 @@ from hvdsafe.report.build import Report
 from hvdsafe.util.text import duration, name_ranks, step_duration
 
 _Entry = Dict[str, Any]
-_MOST_LANES = 10
-_MOST_LINES = 4
+_MOST_LANES = 6  # each for culprits, suspects and the others
+_LONGEST_TITLE = 22
+_MOST_LINES = 3
 _PAUSE_FACTOR = 3  # a gap between two looks or steps that is this much longer than usual is a pause
 _LABELLED_WIDTH = 12.0
 _TICKS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600)
@@ -48,7 +49,6 @@ class Tick(NamedTuple):
 
 class Lanes(NamedTuple):
     shown: list[Lane]
-    left_out: int  # ranks
     ticks: list[Tick]
 
 
@@ -68,15 +68,20 @@ def lanes(report: Report) -> Lanes:
     alike = defaultdict(list)
     for entry in report["ranks"]:
         alike[standings.get(entry["rank"], "other"), entry["role"], entry["in"]].append(entry)
-    order = ("culprit", "suspect", "other")
-    groups = sorted(alike.items(), key=lambda item: (order.index(item[0][0]), -len(item[1])))
-    shown = [_lane(standing, entries) for (standing, _, _), entries in groups[:_MOST_LANES]]
+    shown = []
+    for standing in ("culprit", "suspect", "other"):
+        groups = sorted((entries for key, entries in alike.items() if key[0] == standing), key=len, reverse=True)
+        if len(groups) > _MOST_LANES:
+            rest = groups[_MOST_LANES - 1 :]
+            mixed = {"in": f"{len(rest)} other places", "role": "in smaller groups"}
+            groups[_MOST_LANES - 1 :] = [[{**entry, **mixed} for entries in rest for entry in entries]]
+        shown += [_lane(standing, entries) for entries in groups]
     pasts = [_past(lane.sample) for lane in shown]
     seconds = max([1.0, *(began for past in pasts for began, *_ in past)])
     for index, past in enumerate(pasts):
         spans = [Span(_place(began, seconds), (began - ended) / seconds * 100, *rest) for began, ended, *rest in past]
         shown[index] = shown[index]._replace(spans=spans)
-    return Lanes(shown, sum(len(entries) for _, entries in groups[_MOST_LANES:]), _times(seconds, 0.0))
+    return Lanes(shown, _times(seconds, 0.0))
 
 
 def _lane(standing: str, entries: list[_Entry]) -> Lane:
@@ -84,7 +89,9 @@ def _lane(standing: str, entries: list[_Entry]) -> Lane:
     sample = max(entries, key=lambda entry: bool(entry.get("events")))
     hosts = {entry["host"] for entry in entries}
     note = f"{sample['host'] if len(hosts) == 1 else f'{len(hosts)} hosts'}, {sample['role']}".lstrip(", ")
-    return Lane(name_ranks(entry["rank"] for entry in entries), note, standing, sample)
+    ranks = name_ranks(entry["rank"] for entry in entries)
+    title = ranks if len(ranks) <= _LONGEST_TITLE else f"rank {sample['rank']} and {len(entries) - 1} more"
+    return Lane(title, note, standing, sample)
 
 
 def _past(entry: _Entry) -> list[tuple[float, float, str, str]]:
@@ -107,7 +114,7 @@ def _past(entry: _Entry) -> list[tuple[float, float, str, str]]:
         for began, ended, name in stays
         if began - ended > longest
     ]
-    since = events[-1][0]
+    since = max(events[-1][0], entry["in_seconds"] or 0.0)
     if entry["phase"] == "ended":
         return [*spans, (since, 0.0, "stall", "ended")]
     return [*spans, (since, 0.0, "stall", f"{duration(since)} in {entry['in']}")]

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from hvdsafe.diagnosis import stacks
 from hvdsafe.diagnosis.roles import describe, how_far
 from hvdsafe.model.evidence import NO_EVIDENCE, Blocker, Child, Evidence, NativeThread, PythonFrame
-from hvdsafe.model.frames import file_and_line, is_ours, is_users
+from hvdsafe.model.frames import file_and_line, is_ours, is_users, short_path
 from hvdsafe.model.state import Doing, Phase, RankState
 from hvdsafe.util.text import shorten, step_duration
 
@@ -86,7 +86,7 @@ def _library_function(frames: Sequence[PythonFrame], told: PythonFrame | None) -
     installed = [frame for frame in below if "-packages/" in frame.file and not is_ours(frame.file)]
     if not installed:
         return ""
-    return f"inside {installed[-1].function} of {installed[-1].file.rpartition('-packages/')[2]}"
+    return f"inside {installed[-1].function} of {short_path(installed[-1].file)}"
 
 
 def _line(frame: PythonFrame | None) -> str:

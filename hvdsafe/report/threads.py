@@ -18,7 +18,7 @@ from hvdsafe.model.evidence import (
     PythonFrame,
     PythonThread,
 )
-from hvdsafe.model.frames import is_ours, is_users
+from hvdsafe.model.frames import is_ours, is_users, short_path
 from hvdsafe.report.build import StackGroup
 from hvdsafe.util.text import name_ranks, shorten
 
@@ -104,7 +104,7 @@ def _python_frames(frames: Sequence[PythonFrame], detail: Detail) -> Iterator[st
     is_full = detail >= Detail.FULL
 
     def show(frame: PythonFrame) -> str:
-        file = frame.file if is_full else re.sub(r".*/((site|dist)-packages|python3[.\d]*)/", "", frame.file)
+        file = frame.file if is_full else short_path(frame.file)
         return f"{file}:{frame.line} in {frame.function}"
 
     users = [index for index, frame in enumerate(frames) if is_users(frame.file)]

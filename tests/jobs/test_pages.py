@@ -59,6 +59,7 @@ def test_4096_ranks_fit_on_a_few_screens(jobs):
     large_report.write(jobs.reports / "large")
     page = shown(jobs, "report")
     assert "rank 2741: culprit" in page["text"] and "model.py:41 in load" in page["culprits"][0]
+    assert "35 other places" in page["text"] and "No rank has" not in page["text"]
     assert page["height"] < 2200 and len(page["tags"]) < 2000
 
 

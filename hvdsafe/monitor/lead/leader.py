@@ -58,7 +58,8 @@ class Leader:
         self._earlier_report: float | None = None
         self._reported: tuple[Cause, tuple[int, ...]] | None = None
         self._unconfirmed_since: float | None = None
-        self._looked_at = self._were_alone_at = NEVER  # for threads that could end a deadlock, and in vain
+        self._looked_at = NEVER  # for threads that could end a deadlock
+        self._were_alone_at = NEVER  # when such a look last found none
         self._steps = self._run()
         self._wait = Wait(NEVER)
 
@@ -133,8 +134,9 @@ class Leader:
             self._note_deadline(job, verdict)
             yield from self._advise(self._adviser.answer_requests())
             yield from self._advise(self._look_for_other_threads(job))
-            if self._adviser.is_told_to_end or self._were_alone_at == job.now:
-                self._deadline = job.now
+            is_proved = self._were_alone_at >= job.now
+            if is_proved or self._adviser.is_told_to_end:
+                self._deadline = job.now  # the next turn ends the job, so a warning would only mislead
             else:
                 yield from self._advise(self._adviser.warn(job))
         elif self._reported == (verdict.cause, verdict.culprits) and not self._adviser.is_told_to_end:
@@ -166,7 +168,8 @@ class Leader:
             if not is_verdict_to_come:
                 self._inquiry.tell(Release())
             return
-        self._deadline = spared.deadline
+        until_warning = job.limits.warn_after - deadlines.quiet_for(job)
+        self._deadline = min(spared.deadline, job.now + until_warning if until_warning > 0 else math.inf)
         if spared.to_examine:  # it takes seconds, in which a crash must still be seen, so nothing waits for it
             self._inquiry.tell(Examine(pack_ranks(spared.to_examine), spared.seconds_late))
 
