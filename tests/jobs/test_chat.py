@@ -1,4 +1,8 @@
-"""What each chat service gets, held against what its documentation asks for. docs/unattended.md lists the sources."""
+"""What each chat service gets, held against what its documentation asks for.
+
+The pages are Discord's "Execute Webhook", Google Chat's "Format messages", Teams's "Create and send messages", Slack's
+"Message formatting" and Mattermost's "Incoming webhooks".
+"""
 
 import re
 import time
