@@ -20,7 +20,7 @@ _REPORT_LIMIT = 120.0  # stacks and a GPU's dump take up to a minute
 
 
 def main(given: argparse.Namespace) -> int:
-    folder = jobs.find(given.job, glance=jobs.PATIENCE[Kind.STATUS])  # a slow answer must not pick another job
+    folder = jobs.find(given.job, may_guess=False)
     jobs.ask(folder, Kind.ABORT)
     report = _await_report(folder)
     if report is None:

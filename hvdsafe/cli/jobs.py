@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -27,28 +28,34 @@ def known_folders() -> list[Path]:
     return list(dict.fromkeys(folders + here))
 
 
-def is_running(folder: Path, seconds: float = _GLANCE) -> bool:
-    return requests.ask(folder, Kind.STATUS, seconds) is not None
+def is_running(folder: Path) -> bool:
+    return requests.ask(folder, Kind.STATUS, _GLANCE) is not None
 
 
-def find(job: str | None, glance: float = _GLANCE) -> Path:
-    """`glance` is how long each of several candidates gets to show that it runs."""
+def find(job: str | None, may_guess: bool = True) -> Path:
+    """Without `may_guess`, no part of a name will do, and a job that does not answer still counts as a candidate."""
     if job and os.path.isdir(job):
         inside = [folder for folder in Path(job).glob("*") if snapshots.exist_in(folder)]
         candidates = inside or [Path(job)]
     else:
         names = registry.names()
-        known = {folder: (folder.name, names.get(folder, "")) for folder in known_folders()}
-        exact = [folder for folder in known if job and job in known[folder]]
-        candidates = exact or [folder for folder in known if any((job or "") in name for name in known[folder])]
+        known = {folder: (folder.name, names.get(folder), _scheduler_s_id(folder)) for folder in known_folders()}
+        candidates = [folder for folder in known if job is None or job in known[folder]]
+        if job is not None and may_guess and not candidates:
+            candidates = [folder for folder in known if any(job in name for name in known[folder] if name)]
+    if len(candidates) > 1 and may_guess:
+        candidates = [folder for folder in candidates if is_running(folder)] or candidates[-1:]
     if len(candidates) > 1:
-        candidates = [folder for folder in candidates if is_running(folder, glance)] or candidates[-1:]
-    if len(candidates) > 1:
-        raise UsageError(f"Several jobs are running. Name one: {', '.join(folder.name for folder in candidates)}.")
+        raise UsageError(f"Several jobs may be running. Name one: {', '.join(folder.name for folder in candidates)}.")
     if not candidates:
-        which = f"matches '{job}'" if job else "was found"
+        which = f"matches '{job}'" if job is not None else "was found"
         raise FileError(f"No running job {which}. Give its folder, or see `hvdsafe report` for one that has ended.")
     return candidates[0]
+
+
+def _scheduler_s_id(folder: Path) -> str | None:
+    found = re.fullmatch(r"(.+)-\d{8}-\d{6}-\w{4}", folder.name)
+    return found[1] if found else None
 
 
 def ask(folder: Path, kind: Kind) -> dict[str, Any]:

@@ -70,7 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     dump.add_argument("job", nargs="?", help=_JOB_HELP)
     dump.add_argument("--full", action="store_true", help="every frame of every thread")
     abort = add("abort", "end a running job now, with a report, as its deadline would")
-    abort.add_argument("job", nargs="?", help=_JOB_HELP)
+    abort.add_argument(
+        "job", nargs="?", help="a job's or experiment's whole name, its id in the scheduler, or its folder"
+    )
     report = add("report", "show a report, or put one together for a job that was killed")
     report.add_argument("path", nargs="?", help="a report, a job's folder or a folder of jobs (default: the latest)")
     report.add_argument("--rank", type=int, help="show this rank in full")

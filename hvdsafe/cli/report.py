@@ -106,7 +106,7 @@ def assemble(folder: Path, is_running: bool = False) -> Report:
         verdict = Verdict(Cause.UNKNOWN, (), why + "the job was still moving then")
     else:
         unheard = {state.rank for state in job.having(Role.LOST)}
-        verdict = time_limits.blame_now(job, why + f"no progress for {duration(stalled)} then", unheard)
+        verdict = time_limits.blame_now(job, stalled, why + f"no progress for {duration(stalled)} then", unheard)
     about = {**found.about, "action": "running" if is_running else "assembled"}
     report = build.build(refine(verdict, job, found.evidence), job, found.evidence, about)
     if was_moving:

@@ -62,9 +62,13 @@ def _was_signalled_before(state: RankState, troubled: RankState, at: float) -> b
     """Returns whether a signal that this rank handled explains the trouble at that time."""
     if not at - AFTERMATH <= state.process.signalled_at <= at:
         return False
-    trained_on = state.pace.step - state.process.signalled_step > _STEPS_TO_STOP
     # A scheduler's SIGKILL follows its SIGTERM however far the job has come.
-    return not trained_on or (troubled.process.status == -signal.SIGKILL and _maybe_killed(troubled))
+    return heeds_a_signal(state) or (troubled.process.status == -signal.SIGKILL and _maybe_killed(troubled))
+
+
+def heeds_a_signal(state: RankState) -> bool:
+    """Returns whether it was asked to end, and has not trained on since."""
+    return state.process.signalled_at > NEVER and state.pace.step - state.process.signalled_step <= _STEPS_TO_STOP
 
 
 def chose_its_end(state: RankState) -> bool:

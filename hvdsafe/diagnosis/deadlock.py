@@ -25,10 +25,9 @@ from hvdsafe.model.verdict import Verdict
 from hvdsafe.util.text import duration
 
 _STANDARD_WAIT = re.compile(r"/(threading|queue|selectors|socket|ssl|asyncio/\w+|multiprocessing/connection)\.py$")
-# Pools get their work from other threads. A timer has only frames of threading.py, and may call anything.
+# Timers, and the threads that get the results of a pool of processes, are not here: they call the program back.
 _BYSTANDER = re.compile(
-    r"/(concurrent/futures/(thread|process)|multiprocessing/(queues|pool)|logging/handlers)\.py$"
-    r"|-packages/(tqdm|wandb|tensorboardX?|sentry_sdk)/"
+    r"/(multiprocessing/queues|logging/handlers)\.py$|-packages/(tqdm|wandb|tensorboardX?|sentry_sdk)/"
 )
 
 
@@ -125,4 +124,7 @@ def _has_one_actor(threads: tuple[PythonThread, ...]) -> bool:
 def _is_bystander(thread: PythonThread) -> bool:
     files = [frame.file for frame in thread.frames if not _STANDARD_WAIT.search(frame.file)]
     is_known = all(_BYSTANDER.search(file) or Signature.BYSTANDER_FILE.is_in(file) for file in files)
-    return bool(files) and is_known and not thread.main
+    last = thread.frames[-1]
+    # Only another thread could give it work.
+    is_idle_worker = last.file.endswith("/concurrent/futures/thread.py") and last.function == "_worker"
+    return not thread.main and (is_idle_worker or (bool(files) and is_known))

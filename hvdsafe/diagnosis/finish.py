@@ -1,22 +1,34 @@
-"""Decides whether a job has come to a good end, as far as rank 0's monitor can tell."""
+"""Decides whether a job whose rank 0 is ending has come to a good end."""
 
 from __future__ import annotations
 
-from hvdsafe.diagnosis.certain import died_violently
-from hvdsafe.diagnosis.roles import Job
-from hvdsafe.model.state import Phase, RankState
+from hvdsafe.diagnosis.certain import died_violently, heeds_a_signal
+from hvdsafe.diagnosis.roles import Job, Role
+from hvdsafe.model.state import NEVER, Phase, RankState
 
 
 def has_ended_well(job: Job) -> bool:
-    """Returns whether rank 0 is through its program, and no rank has failed or was told to stop."""
-    return job.states[0].phase >= Phase.EXITING and not any(map(_is_cut_short, job.states))
-
-
-def _is_cut_short(state: RankState) -> bool:
-    was_signalled = state.process.signalled_at > state.pace.progress_at
-    return state.failed or died_violently(state) or bool(state.process.status) or was_signalled
+    """Returns whether no rank has failed, was told to stop, has been lost or is left waiting."""
+    return not _is_cut_short(job) and not any(state.pid for state in job.having(Role.WAITING, Role.LOST))
 
 
 def is_undecided(job: Job) -> bool:
     """Returns whether some rank still runs Python, and so may yet find that rank 0 has left too early."""
-    return has_ended_well(job) and any(state.pid and state.phase < Phase.FINALIZING for state in job.present)
+    return not _is_cut_short(job) and any(state.pid and state.phase < Phase.FINALIZING for state in job.present)
+
+
+def has_stragglers(job: Job) -> bool:
+    """Returns whether some rank has not come to the end of its main program."""
+    return any(state.pid and state.phase is Phase.RUNNING and not state.finished for state in job.present)
+
+
+def _is_cut_short(job: Job) -> bool:
+    first = job.states[0]
+    return not (first.phase >= Phase.EXITING or first.process.left_at > NEVER) or any(
+        map(_has_not_finished, job.states)
+    )
+
+
+def _has_not_finished(state: RankState) -> bool:
+    was_told_to = heeds_a_signal(state) or state.process.is_stopping
+    return state.failed or died_violently(state) or bool(state.process.status) or was_told_to

@@ -33,4 +33,5 @@ def on_request(job: Job) -> Verdict:
     stalled = time_limits.longest_stall(job)
     if not stalled and not any(state.stopped for state in job.present):
         return Verdict(Cause.MANUAL, (), "it was ended with `hvdsafe abort`", final=True)
-    return time_limits.blame_now(job, f"ended with `hvdsafe abort` after {duration(stalled)} without progress", set())
+    why = f"ended with `hvdsafe abort` after {duration(stalled)} without progress"
+    return time_limits.blame_now(job, stalled, why, ignoring=set())

@@ -73,9 +73,9 @@ def longest_stall(job: Job) -> float:
     return seconds if seconds >= min(max(_STANDSTILL, 3 * step_time), job.limits.warn_after) else 0.0
 
 
-def blame_now(job: Job, why: str, ignoring: set[int]) -> Verdict:
-    """Returns the verdict on a stalled job whose deadline has not passed, as if it had."""
-    recent = longest_stall(job) / 2
+def blame_now(job: Job, stalled: float, why: str, ignoring: set[int]) -> Verdict:
+    """Returns the verdict on a job that has stalled for that long, as if its deadline had passed."""
+    recent = stalled / 2
     stepping = [state for state in job.having(Role.ON_ITS_OWN) if state.pace.progress_at > job.now - recent]
     working = [state for state in at_work(job, recent) or stepping if not state.stopped]
     if working and not is_starting(job):
@@ -85,21 +85,27 @@ def blame_now(job: Job, why: str, ignoring: set[int]) -> Verdict:
 
 def time_left(job: Job) -> tuple[float, str]:
     """Returns when a stalled job ends if all goes on as now, and by which limit. That may be never."""
+    declared = [state.limit.excused_until - job.now for state in job.present if state.limit.excused_until > job.now]
+    if declared:  # no other limit of ours runs meanwhile
+        return min((min(declared), "the timeout of a section"), _backend_s_end(job))
     ends = [_latest_end(job)]
     quiet, (limit, limit_in_words) = quiet_for(job), quiet_limit(job)
     # Native code that uses the CPU may be a wait, which only the examination at the deadline tells.
     is_blocked = all(ENDED_BY[job.waiting(state)[0]].at_timeout or job.spins(state) for state in job.present)
     if is_blocked and quiet >= min(_STANDSTILL, job.limits.warn_after):
         ends.append((max(limit - quiet, 0.0), limit_in_words))
-    declared = [state.limit.excused_until - job.now for state in job.present if state.limit.excused_until > job.now]
-    return min(ends + [(seconds, "the timeout of a section") for seconds in declared])
+    return min(ends)
+
+
+def _backend_s_end(job: Job) -> tuple[float, str]:
+    return time_until_backend_gives_up(job), "the process group's own timeout"
 
 
 def _latest_end(job: Job) -> tuple[float, str]:
     is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
     left = max(job.limits.busy_timeout - _busy_for(job), 0.0) if is_limited else math.inf
     reason = f"busy_timeout is {duration(job.limits.busy_timeout)}"
-    return min((left, reason), (time_until_backend_gives_up(job), "the process group's own timeout"))
+    return min((left, reason), _backend_s_end(job))
 
 
 def _limited(job: Job) -> list[RankState]:

@@ -37,7 +37,9 @@ def for_apprise(url: str) -> str | None:
     """Returns the URL as Apprise knows it, or None for one that takes the event's JSON."""
     if not values.is_web_url(url):
         return url
-    return _DISCORD_VARIANT.sub("", url) if with_own_format(url) else None
+    if with_own_format(url) == "Discord":
+        return _DISCORD_VARIANT.sub("", url).replace("thread_id=", "thread=")
+    return url if with_own_format(url) else None
 
 
 def problems_with(urls: Sequence[str]) -> list[str]:

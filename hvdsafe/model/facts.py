@@ -16,6 +16,7 @@ class Facts:
     status: Optional[int] = None  # what it gave to sys.exit
     training_before_exit: int = 0  # its reductions and marked steps by then
     is_saving: bool = False  # its rescue function is running
+    is_stopping: bool = False  # its stop_signal has arrived
     is_restarting: bool = False  # it is about to call exec, and the new program will be protected
 
     failure: Failure = Failure.NONE

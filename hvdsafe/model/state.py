@@ -170,6 +170,7 @@ class Process(NamedTuple):
     status: Optional[int] = None  # its exit status, or minus the signal; while it lives, what it gave to sys.exit
     oom_killed: bool = False
     is_saving: bool = False  # its rescue function is running
+    is_stopping: bool = False  # its stop_signal has arrived
     is_unwatched: bool = False  # it has said that it goes on without a monitor
     has_monitor_left: bool = False  # this is the last state that its monitor sent
 

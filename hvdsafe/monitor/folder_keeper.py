@@ -57,6 +57,8 @@ class FolderKeeper:
     def run(self) -> None:
         self._written_at = self._view().state.seen_at
         view = self._view()
+        if view.assignment.rank == 0:  # an earlier launch may have had the same folder, and an order to end
+            requests.clear(view.assignment.folder.path)
         while True:
             tick = view.assignment.tick
             pause = max(tick if view.leads else 2 * tick, 0.5)  # the leader looks for requests
@@ -100,7 +102,10 @@ class FolderKeeper:
             is_due = has_moved or is_stalled != self._wrote_stall or age >= period
         else:
             is_first = self._written is None and state.phase is Phase.RUNNING
-            is_due = is_first or age >= assignment.unlinked_period or is_stalled > self._wrote_stall
+            # Rank 0's first warning has only this file to go by, so the stacks of a blocked rank must be there by then.
+            is_newly_blocked = self._written_at < state.active_at + patience / 2 <= state.seen_at
+            is_stalled |= is_newly_blocked
+            is_due = is_first or is_newly_blocked or age >= assignment.unlinked_period
         if is_due and not state.dead:
             self._written_at, self._wrote_stall = state.seen_at, is_stalled
             stacks = None

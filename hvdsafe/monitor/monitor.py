@@ -64,6 +64,8 @@ from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.util import debug, linux, scrub, threads
 from hvdsafe.util.text import duration, say, unpack_ranks
 
+_FOR_STRAGGLERS = 3.0  # two looks of their monitors
+
 
 class Monitor:
     def __init__(self, rank_pid: int, setup: Setup, control: Control) -> None:
@@ -228,6 +230,10 @@ class Monitor:
                 launcher.hold_connection(self._mailbox, self._terminator.connections)
 
     def _tidy_up(self) -> None:
+        deadline = time.monotonic() + _FOR_STRAGGLERS
+        while self._owes_finish(finish.has_stragglers) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._announce_finish()
         self._keeper.close(keeps_stall=False)
         self._output.close(has_ended_well=not self._was_reported)
 
@@ -272,7 +278,6 @@ class Monitor:
             self._look()
         elif isinstance(message, TidyUp):
             self._look()
-            self._announce_finish()
             threads.start("close", self._tidy_up).add_done_callback(lambda _: self._control.answer(request, None))
             return
         elif isinstance(message, Retire):

@@ -164,7 +164,7 @@ class Protection:
     def let_monitor_tidy_up(self) -> None:
         """Waits for the monitor's last files, where the end of this process would kill it before it writes them."""
         if self.is_active and self._shared.hold_pipe is None and launcher.kills_leftovers():
-            self._control.ask_within(_TIDY_UP_LIMIT, TidyUp(), Ping)
+            self._control.ask_within(_TIDY_UP_LIMIT + self._settings.options.notify_timeout, TidyUp(), Ping)
 
     def alert(self) -> None:
         self._control.tell(Look())

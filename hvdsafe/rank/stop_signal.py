@@ -53,6 +53,7 @@ class StopSignal:
     def _warn_while_training(self, counters: memoryview) -> None:
         # The exit is too late for a job that runs into its time limit.
         self._arrivals.get()
+        recorder.note_facts(is_stopping=True)  # not in the handler, which may have interrupted another such note
         # A program that is still starting may have yet to import the code that votes.
         while not stop_request.has_reader and not _is_training(counters):
             time.sleep(_POLL)

@@ -56,7 +56,7 @@ def advice(
     )
     if with_fewer_steps and not verdict.advice:
         reason = f"{ranks_do(with_fewer_steps, 'has', 'have')} probably skipped a batch, or the data is uneven"
-        general = f"{reason}; {_AFTER_A_SKIPPED_BATCH[loop]}"
+        general = f"{reason}; {_AFTER_A_SKIPPED_BATCH[loop]}; if it is neither, look for a branch on the rank"
     if verdict.cause is Cause.STUCK and any(state.limit.is_learned for state in blamed):
         general = "read its stack below; if this pause is normal, a hvdsafe.section(name) around it has its own limit"
     particular = (_on_our_fault, _on_the_gpu, _on_memory, _on_a_lock_file, _on_a_blocker, _on_an_error, _on_a_crash)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hvdsafe.diagnosis.roles import Job, describe, how_far
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.state import RankState
+from hvdsafe.model.state import CallState, Doing, RankState
 from hvdsafe.model.verdict import ranks_of
 from hvdsafe.report import place
 from hvdsafe.util.text import name_ranks, ranks_do
@@ -27,7 +27,7 @@ def where(job: Job, evidence: Mapping[int, Evidence], culprits: set[int]) -> str
     """Returns the line and position of each side, those of the culprits first."""
     alike = defaultdict(list)
     for state in job.states:
-        line = place.own_line(evidence.get(state.rank, NO_EVIDENCE))
+        line = _line_of(state, evidence.get(state.rank, NO_EVIDENCE))
         if state.pid:
             alike[state.rank not in culprits, describe(state), line, how_far(state)].append(state)
     sides = sorted(alike.items(), key=lambda side: (side[0][0], -len(side[1]), side[1][0].rank))[:_SIDES_TOLD]
@@ -38,21 +38,46 @@ def where(job: Job, evidence: Mapping[int, Evidence], culprits: set[int]) -> str
     return "; ".join(told)
 
 
+def _line_of(state: RankState, found: Evidence) -> str:
+    # A program runs ahead of its GPU, so its stack is not where the collective was called.
+    running = state.queue.having(CallState.RUNNING)
+    return running[0].line if running else place.own_line(found)
+
+
 def shortfall(job: Job) -> Shortfall | None:
-    """Returns the ranks that have made the fewest steps, where the program's own counts show that some have."""
+    """Returns the ranks that have made fewer steps than the rest, where the program's own counts show that."""
     states = [state for state in job.states if state.pid]
     # Calls are no steps, and a program that runs ahead of its GPU has counted steps that it has not made.
     is_counted = all(state.pace.position or not state.pace.counts_calls for state in states)
-    is_ahead = any(state.queue.unfinished for state in states)
-    if not is_counted or is_ahead or len({_NUMBER.sub("", how_far(state)) for state in states}) != 1:
+    if not is_counted or any(state.queue.unfinished for state in states):
         return None
-    fewest, most = min(map(_count, states)), max(states, key=_count)
-    behind = [state for state in states if _count(state) == fewest]
-    if fewest == _count(most):
+    has_epochs = all(how_far(state).startswith("epoch ") for state in states)
+    fewer = _out_of_the_epoch(states) if has_epochs else _with_the_lowest_count(states)
+    others = [state for state in states if state.rank not in fewer]
+    if not fewer or not others:
         return None
-    counts = f"{how_far(behind[0])}, against {how_far(most)} on rank {most.rank}"
-    return Shortfall(ranks_of(behind), f"{ranks_do(ranks_of(behind), 'has', 'have')} made fewer steps ({counts})")
+    counts = f"{how_far(job.states[min(fewer)])}, against {how_far(others[0])} on rank {others[0].rank}"
+    if has_epochs:
+        counts = f"rank {others[0].rank} is still at {how_far(others[0])}"
+    return Shortfall(tuple(sorted(fewer)), f"{ranks_do(fewer, 'has', 'have')} made fewer steps ({counts})")
 
 
-def _count(state: RankState) -> list[int]:
-    return [int(number) for number in _NUMBER.findall(how_far(state))]
+def _out_of_the_epoch(states: list[RankState]) -> set[int]:
+    """Returns the ranks that have left an epoch in the midst of which others still train."""
+    training = [_count(state) for state in states if ", step " in how_far(state)]
+    epoch, step = min(training, default=(0, 0))
+    staying = {state.rank for state in states if how_far(state).startswith(f"epoch {epoch}, step ")}
+    return {state.rank for state in states} - staying if step else set()
+
+
+def _with_the_lowest_count(states: list[RankState]) -> set[int]:
+    if len({_NUMBER.sub("", how_far(state)) for state in states}) != 1:
+        return set()
+    lowest = min(map(_count, states))
+    behind = [state for state in states if _count(state) == lowest]
+    # One that is inside a step has not left any out. It has only not counted this one yet.
+    return set() if any(state.work.doing is Doing.CALL for state in behind) else set(ranks_of(behind))
+
+
+def _count(state: RankState) -> tuple[int, ...]:
+    return tuple(map(int, _NUMBER.findall(how_far(state))))

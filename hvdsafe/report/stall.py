@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
 from hvdsafe.model.verdict import Verdict
 from hvdsafe.report import headline
 from hvdsafe.report.advice import name_hosts
+from hvdsafe.util import values
 from hvdsafe.util.text import duration, name_ranks
 
 _CONDITIONS = {
@@ -35,7 +35,7 @@ class Ending(NamedTuple):
 
 def ending(job: Job, ends_job: bool) -> Ending:
     left, limit = time_limits.time_left(job)
-    if math.isinf(left):
+    if left > values.LONGEST / 2:  # a section without a limit has the longest one
         return Ending()
     at = datetime.datetime.now().astimezone() + datetime.timedelta(seconds=left)
     act = "the job ends" if ends_job else "a report follows"
@@ -52,7 +52,10 @@ def warning(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence], quiet:
     opening = f"no progress for {duration(quiet)}."
     if deadlines.is_starting(job):
         opening = f"init has not finished, and nothing has happened for {duration(quiet)}."
-    return " ".join(filter(None, [opening, _suspects(verdict, job), place_of(verdict, job, evidence), end.text]))
+    sooner = "A proved deadlock ends sooner." if verdict.cause is Cause.MISMATCH and end.time else ""
+    return " ".join(
+        filter(None, [opening, _suspects(verdict, job), place_of(verdict, job, evidence), end.text, sooner])
+    )
 
 
 def place_of(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> str:

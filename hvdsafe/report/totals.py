@@ -5,7 +5,8 @@ from __future__ import annotations
 import datetime
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
 from hvdsafe.report.build import Report
@@ -22,6 +23,7 @@ class Incident(NamedTuple):
     summary: str
     where: str
     hosts: list[str]  # of the culprits
+    seconds: float  # the longest wait
     rank_hours: float
     report: str
 
@@ -34,17 +36,17 @@ def incident(report: Report, path: str) -> Incident:
     waits = [
         entry.get("stalled_seconds", entry["quiet_seconds"]) for entry in report["ranks"] if entry["phase"] != "ended"
     ]
-    seconds = sum(max(wait, 0.0) for wait in waits if wait is not None)
-    if not math.isfinite(seconds):
+    waits = [max(wait, 0.0) for wait in waits if wait is not None]
+    if not math.isfinite(sum(waits)):
         raise ValueError("a time is not a number")
     time, job, where = (str(report.get(key) or "") for key in ("time", "job", "where"))
-    hours = round(seconds / 3600, 6)
-    return Incident(time, name_of(report), job, report["cause"], report["summary"], where, hosts, hours, path)
+    longest, hours = max(waits, default=0.0), round(sum(waits) / 3600, 6)
+    return Incident(time, name_of(report), job, report["cause"], report["summary"], where, hosts, longest, hours, path)
 
 
 def of(incidents: Sequence[Incident]) -> dict[str, Any]:
     """Returns the data of `hvdsafe history --json`."""
-    ordered = sorted(incidents, key=_moment, reverse=True)
+    ordered = list(_each_wait_once(sorted(incidents, key=_moment, reverse=True)))
     dates = [found.time for found in ordered if found.time]
     return {
         "reports": len(ordered),
@@ -67,6 +69,16 @@ def most_common(counts: Mapping[str, int]) -> str:
     """`counts` has the largest first."""
     told = [f"{name} ({count})" for name, count in counts.items()]
     return ", ".join(told[:3]) + (f" and {len(told) - 3} more" if told[3:] else "")
+
+
+def _each_wait_once(newest_first: Sequence[Incident]) -> Iterator[Incident]:
+    # Under action="warn", one stall can have several reports, and the last one has all of its time.
+    began: dict[Path, float] = {}
+    for found in newest_first:
+        folder, at = Path(found.report).parent, _moment(found).timestamp()
+        is_counted = at >= began.get(folder, math.inf)
+        began[folder] = min(at - found.seconds, began.get(folder, math.inf))
+        yield found._replace(rank_hours=0.0) if is_counted else found
 
 
 def _moment(found: Incident) -> datetime.datetime:

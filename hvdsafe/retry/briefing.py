@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,12 +31,15 @@ class Briefing:
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    home = None  # with a read-only home, at least a job on this host finds it
-    with debug.ignoring(OSError):
+    try:
         store.state_home().mkdir(parents=True, exist_ok=True)
-        home = store.state_home() if os.access(store.state_home(), os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix="hvdsafe-retry-", dir=home) as folder:
+        folder = tempfile.mkdtemp(prefix="retry-", dir=store.state_home())
+    except OSError:  # with a full or read-only home, at least a job on this host finds it
+        folder = tempfile.mkdtemp(prefix="hvdsafe-retry-")
+    try:
         yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def write(briefing: Briefing) -> None:

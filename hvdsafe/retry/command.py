@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -59,8 +60,8 @@ def main(given: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(f"Bad value for --on: {error}") from None
     journal, signals = Journal(Options(**resolve({}))), Signals()
-    with briefing.private_folder() as scratch:
-        status = _Retry(given, causes, journal, signals, scratch).run()
+    with tempfile.TemporaryDirectory(prefix="hvdsafe-retry-") as scratch, briefing.private_folder() as private:
+        status = _Retry(given, causes, journal, signals, Path(scratch, "hosts"), private).run()
     while journal.is_sending and not signals.ending:  # each delivery has its limit
         time.sleep(0.05)
     return status
@@ -68,10 +69,16 @@ def main(given: argparse.Namespace) -> int:
 
 class _Retry:
     def __init__(
-        self, given: argparse.Namespace, causes: Collection[str], journal: Journal, signals: Signals, scratch: Path
+        self,
+        given: argparse.Namespace,
+        causes: Collection[str],
+        journal: Journal,
+        signals: Signals,
+        host_file: Path,
+        private: Path,
     ) -> None:
         self._given, self._causes, self._journal, self._signals = given, causes, journal, signals
-        self._scratch, self._host_file = scratch, scratch / "hosts"
+        self._host_file, self._private = host_file, private
         self._records = journal.records
         self._progress = progress.Progress()
         self._plan = spare_hosts.Plan(given.launch)
@@ -100,7 +107,7 @@ class _Retry:
         began_on, began_at = time.strftime("%Y-%m-%dT%H:%M:%S%z"), time.monotonic()
         ending = Attempt(self._plan.command, self._environment(), self._signals).finish(self._given.grace)
         self._journal.add(self._record(ending, began_on, time.monotonic() - began_at), ending.folder)
-        self._journal.take_briefing(briefing.read(self._scratch))
+        self._journal.take_briefing(briefing.read(self._private))
         on_hosts = Counter(entry["host"] for entry in (ending.report or {}).get("ranks", ()) if entry["host"])
         self._most_on_a_host = max([self._most_on_a_host, *on_hosts.values()])
         return ending.status
@@ -112,7 +119,7 @@ class _Retry:
         }
         carried = {protocol.CARRIERS[name]: value for name, value in own.items()}
         carried[protocol.SAVED_VARIABLE] = ",".join(self._progress.awaited_series)
-        carried[briefing.FOLDER_VARIABLE] = str(self._scratch)
+        carried[briefing.FOLDER_VARIABLE] = str(self._private)
         return {**os.environ, **own, **{name: value for name, value in carried.items() if value}}
 
     def _record(self, ending: Ending, began_on: str, seconds: float) -> AttemptRecord:

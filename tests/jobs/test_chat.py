@@ -91,6 +91,10 @@ def test_no_try_is_made_that_cannot_help(proxy, refusal):
     assert str(refusal[0]) in send(URLS["slack"])["notify URL 1"] and len(proxy.posts) == 1
 
 
+def test_a_thread_of_discord_gets_its_message(proxy):
+    assert send(URLS["discord"] + "?thread_id=42") == {} and proxy.posts[0][0].endswith("?thread_id=42")
+
+
 def test_the_variants_of_a_url_go_the_right_way():
     assert services.for_apprise(URLS["discord"] + "/slack") is None
     assert services.for_apprise(URLS["discord"].replace("//", "//ptb.").replace("api/", "api/v10/")) == URLS["discord"]

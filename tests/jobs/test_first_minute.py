@@ -4,6 +4,7 @@ import datetime
 import inspect
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -75,7 +76,11 @@ def test_abort_ends_a_healthy_job_even_under_warn_and_retry_starts_it_again(jobs
     with jobs.start("unattended.saves_and_trains_until", "stop", launcher=retry, **options) as job:
         wait_for_log(job, "ready", 2)
         wait_until(lambda: "my run" in jobs.command("status").stdout, lambda: job.log)
-        assert jobs.command("abort", "other").returncode == 1
+        assert [jobs.command("abort", name).returncode for name in ("my", "")] == [1, 1]
+        silent = jobs.reports / "suspended"
+        shutil.copytree(next(jobs.reports.glob("2*")), silent)
+        assert "Several jobs" in jobs.command("abort").stderr
+        shutil.rmtree(silent)
         assert json.loads(jobs.command("abort", "my run", "--json").stdout)["name"] == "my run"
         wait_for_log(job, "ready", 4)
         jobs.touch("stop")

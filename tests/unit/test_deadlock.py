@@ -94,8 +94,8 @@ def test_nothing_is_proved_without_counts_or_names(where):
     assert not is_proved([changed(found, seen_at=NOW) for found in states_of(NOW, *where)])
 
 
-def beside(*files):
-    frames = tuple(PythonFrame(f"/lib/python3.11/{file}", 1, "run") for file in ("threading.py", *files))
+def beside(*files, function="run"):
+    frames = tuple(PythonFrame(f"/lib/python3.11/{file}", 1, function) for file in ("threading.py", *files))
     return Evidence(python=(*STACKS.python, PythonThread("other", False, 1, frames)))
 
 
@@ -104,7 +104,9 @@ def beside(*files):
     [
         (STACKS, 60),
         (beside("site-packages/tqdm/_monitor.py", "threading.py"), 60),
-        (beside("concurrent/futures/thread.py"), 60),
+        (beside("concurrent/futures/thread.py", function="_worker"), 60),
+        (beside("concurrent/futures/thread.py"), 600),  # in a native task, with another one queued
+        (beside("multiprocessing/pool.py", "multiprocessing/connection.py"), 600),  # it runs callbacks
         (beside("threading.py"), 600),  # a timer
         (beside("concurrent/futures/thread.py", "site-packages/torch/distributed/checkpoint/filesystem.py"), 600),
         (Evidence(), 600),

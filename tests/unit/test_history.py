@@ -69,3 +69,10 @@ def test_a_damaged_or_special_file_is_skipped_with_one_line(tmp_path, capsys, sp
 def test_no_reports_and_no_folder(tmp_path, capsys):
     assert main(["history", str(tmp_path)]) == 0 and "There is no report" in capsys.readouterr().out
     assert main(["history", str(tmp_path / "typo")]) == 1 and "There is no folder" in capsys.readouterr().err
+
+
+def test_two_reports_of_one_stall_count_its_time_once(tmp_path, capsys, first):
+    store(tmp_path / "one", first)
+    store(tmp_path / "two", first)
+    store(tmp_path / "two", {**first, "time": "2026-12-25T08:10:17+0000"}, "report-1.json")
+    assert summed(capsys, tmp_path / "two")[0]["rank_hours"] == summed(capsys, tmp_path / "one")[0]["rank_hours"]

@@ -456,7 +456,14 @@ def test_an_order_to_abort_ends_the_job_with_the_diagnosis_so_far(fields, cause)
     assert (report["cause"], report["exit_code"]) == (cause, 75) and simulation.orders(End)
 
 
-@pytest.mark.parametrize(("fields", "left"), [(lambda now: {}, 500), (lambda now: {"progress_at": now}, 7100)])
+@pytest.mark.parametrize(
+    ("fields", "left"),
+    [
+        (lambda now: {}, 500),
+        (lambda now: {"progress_at": now}, 7100),
+        (lambda now: {"excused_at": now, "excused_until": 20_100.0}, 20_000),
+    ],
+)
 def test_status_has_the_time_left(fields, left):
     simulation = Simulation(lambda now: [state(0, now, "allreduce"), state(1, now, **fields(now))])
     simulation.run(100).requests = [Request(Kind.STATUS, "a")]

@@ -25,7 +25,7 @@ from hvdsafe.model.evidence import (
 )
 from hvdsafe.model.state import Failure
 from hvdsafe.options import Options
-from hvdsafe.report import build, render
+from hvdsafe.report import build, render, sides
 from hvdsafe.retry import restart_causes
 from tests.unit.states import LIMITS, changed, job, verdict_on
 
@@ -178,3 +178,22 @@ def test_sync_steps_is_advised_only_to_a_program_that_calls_step(counts_calls, v
 def test_a_rank_that_exits_with_a_failure_after_a_caught_error_has_failed_of_it(status, cause):
     states = job(600, ("python", "echoed"), ("python", "finished"))
     assert report_on([states[0], changed(states[1], status=status, last_error="Bad: op")])["cause"] == cause
+
+
+@pytest.mark.parametrize(
+    ("in_step", "in_barrier", "fewer"),
+    [
+        ("backward pass 60", "backward pass 59", True),
+        ("epoch 1, step 50", "epoch 1", True),
+        ("epoch 1, step 50", "epoch 2, step 1", True),
+        ("step 99", "step 100", False),  # the rank in the step has not counted it yet
+        ("epoch 1, step 6", "epoch 1, step 5", False),  # a callback's collective
+        ("epoch 2, step 0", "epoch 2", False),
+    ],
+)
+def test_which_side_of_a_mismatch_has_made_fewer_steps(in_step, in_barrier, fewer):
+    stepping, waiting = job(600, "step", "barrier")
+    found = sides.shortfall(
+        Job(600, [changed(stepping, position=in_step), changed(waiting, position=in_barrier)], LIMITS)
+    )
+    assert (found and found.ranks) == ((1,) if fewer else None)

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import logging.handlers
-import multiprocessing
 import queue
 import sys
 import threading
@@ -49,8 +48,9 @@ def by_a_timer(seconds):
 
 def by_a_pool(seconds):
     first, second = _collectives()
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        pool.submit(_after, seconds, second)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(time.sleep, seconds)
+        pool.submit(second)
         first()
 
 
@@ -67,7 +67,8 @@ def is_healthy():
 def deadlocks():
     """Beside the idle threads of a pool and of a logger."""
     logging.handlers.QueueListener(queue.Queue()).start()
-    with multiprocessing.Pool(1):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(int)
         common.get_going()
         first, second = _collectives()
         first()

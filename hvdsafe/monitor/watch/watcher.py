@@ -156,6 +156,7 @@ class Watcher:
     def _of_living_process(self, now: float, held: Held) -> Process:
         before = self.state.process
         process = before._replace(held=held, status=self._status_given(), is_saving=self.facts.is_saving)
+        process = process._replace(is_stopping=self.facts.is_stopping)
         if held is Held.STOPPED and before.held is not Held.STOPPED:
             process = process._replace(stopped_at=now)
         if self.facts.has_left and before.left_at == NEVER:
