@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from hvdsafe.diagnosis import stacks
-from hvdsafe.diagnosis.roles import describe, how_far
+from hvdsafe.diagnosis.roles import describe, how_far, may_wait_for_gpu
 from hvdsafe.model.evidence import NO_EVIDENCE, Blocker, Child, Evidence, NativeThread, PythonFrame
 from hvdsafe.model.frames import file_and_line, is_ours, is_users, short_path
 from hvdsafe.model.state import Doing, Phase, RankState
@@ -38,7 +38,7 @@ def where(state: RankState, evidence: Mapping[int, Evidence]) -> str:
             _kernels(found),
             *_native_parts(found),
             f"waiting for {blocker.target}" if blocker else _other_child(found, child),
-            _surrounding_call(state, is_only_part=frame is None),
+            _surrounding_call(state, found, is_only_part=frame is None),
         ]
     return f"{', '.join(filter(None, parts))} ({_progress(state, evidence)})"
 
@@ -125,9 +125,10 @@ def _native_parts(found: Evidence) -> list[str]:
     return [*(f"in the op {op}" for op in ops), *(f"waiting in {call}" for call in calls[-1:])]
 
 
-def _surrounding_call(state: RankState, is_only_part: bool) -> str:
+def _surrounding_call(state: RankState, found: Evidence, is_only_part: bool) -> str:
     is_in_own_code = state.work.doing is Doing.PYTHON and state.phase is Phase.RUNNING and not state.work.section
-    if is_in_own_code and not is_only_part:
+    is_gpu_wait_untold = may_wait_for_gpu(state) and not found.native
+    if is_in_own_code and not (is_only_part or is_gpu_wait_untold):
         return ""
     place = describe(state)
     if state.work.doing is Doing.CALL:  # its collectives are not what hangs, and would send the reader to the network

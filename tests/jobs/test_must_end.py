@@ -42,7 +42,7 @@ def test_without_ptrace_horovod_names_the_rank_in_a_compiled_step(jobs, no_ptrac
     launcher = without_ptrace(no_ptrace, ranks=3)
     outcome = jobs.run("tensorflow_2.blocks_in_a_queue", launcher=launcher, timeout=6, warn_after=0.5)
     report = assert_ended(outcome, "stuck", [1], frame="blocks_in_a_queue")
-    assert "ptrace is forbidden" in outcome.log and "Suspect: rank 1 in tf.function" in outcome.log
+    assert "ptrace is forbidden" in outcome.log and "Suspect: rank 1 on " in outcome.log
     assert not any(group["native"] for group in report["stacks"])
 
 

@@ -190,7 +190,13 @@ def test_with_equal_limits_hvdsafe_is_first_and_warns_of_the_one_rank(run):
     assert "ahead of the process group's own timeout of 30s" in report["why"]
     assert not re.search("timed out|Watchdog caught", outcome.log)
     warning = re.search("warning: no progress.*", outcome.log)[0]
-    assert "Suspect: rank 1 in a wait for the GPU" in warning and "timeout is 30s" not in warning
+    assert re.search(r"Suspect: rank 1 on .* Where: nccl.py:\d+ in trains, during a wait for the GPU", warning)
+    assert "timeout is 30s" not in warning
+
+
+def test_different_calls_on_the_gpus_end_the_job_after_warn_after(run):
+    report = nccl.assert_right(run("extra_collective", ahead=3, timeout=None, warn_after=4), "extra_collective")
+    assert "cannot match" in report["why"] and report["where"].startswith(f"rank 1 at {line_of('dist.broadcast(')}")
 
 
 @pytest.mark.parametrize(
