@@ -6,7 +6,6 @@ import dataclasses
 import os
 import resource
 import socket
-import time
 from concurrent.futures import Future
 from functools import partial
 from typing import Callable, NoReturn
@@ -14,9 +13,7 @@ from typing import Callable, NoReturn
 import psutil
 import zmq
 
-from hvdsafe.diagnosis import finish
 from hvdsafe.diagnosis.certain import chose_its_end, died_violently
-from hvdsafe.diagnosis.roles import Job
 from hvdsafe.launchers import launcher
 from hvdsafe.link import wire
 from hvdsafe.link.control import Control, Request
@@ -56,6 +53,7 @@ from hvdsafe.monitor.collect.last_work import LastWork
 from hvdsafe.monitor.collect.stacks import StackTaker
 from hvdsafe.monitor.descendants import Descendants
 from hvdsafe.monitor.exit_delay import ExitDelay
+from hvdsafe.monitor.finish_notice import FinishNotice
 from hvdsafe.monitor.folder_keeper import FolderKeeper, View
 from hvdsafe.monitor.lead.leader import Leader
 from hvdsafe.monitor.lead.output import Output
@@ -63,8 +61,6 @@ from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.util import debug, linux, scrub, threads
 from hvdsafe.util.text import duration, say, unpack_ranks
-
-_FOR_STRAGGLERS = 3.0  # two looks of their monitors
 
 
 class Monitor:
@@ -91,7 +87,7 @@ class Monitor:
         self._broken_by: BaseException | None = None
         self._published: tuple[float, tuple[object, ...]] = (NEVER, ())
         self._is_done = self._is_ending = self._was_reported = self._warned_of_version = False
-        self._began_at, self._has_told_of_end = time.monotonic(), False
+        self._finish = FinishNotice(self._current_assignment, lambda: self._leader)
         self._node = self._joining = self._new_node(setup.rank, setup.size)
         self._leader = Leader(self._node, self._output, self._current_assignment, self._clock)
 
@@ -127,7 +123,7 @@ class Monitor:
                 _give_up(self._broken_by)
             if state.dead and not self._is_ending:
                 is_judging = self._leader.stage is not Stage.WATCHING
-                if self._exit_delay.is_over(state, is_judging or self._owes_finish(finish.is_undecided)):
+                if self._exit_delay.is_over(state, is_judging or self._finish.is_undecided):
                     break
                 self._exit_delay.hold_supervisor()
             next_look = min(state.seen_at + self._assignment.tick, self._watcher.tracker.next_deadline)
@@ -193,21 +189,10 @@ class Monitor:
             options = dataclasses.replace(options, notify=completed.urls, notify_command=completed.command)
             self._reassign(settings=dataclasses.replace(settings, options=options))
 
-    def _owes_finish(self, holds: Callable[[Job], bool]) -> bool:
-        """Returns whether the event `finished` is this monitor's to send, and that holds of the job."""
-        assignment = self._assignment
-        is_ours = assignment.rank == 0 and assignment.is_linked and bool(assignment.receivers.names)
-        return is_ours and not (self._has_told_of_end or self._was_reported) and holds(self._leader.job())
-
-    def _announce_finish(self) -> None:
-        if self._owes_finish(finish.has_ended_well):
-            self._has_told_of_end = True
-            self._leader.announce_finish(time.monotonic() - self._began_at)
-
     def _leave(self) -> None:
         state = self._watcher.look(is_being_traced=False)
         if state.dead:
-            self._announce_finish()
+            self._finish.send_if_true()
         self._node.leave(state, state.seen_at)
         was_interrupted = (
             state.trouble.failure is Failure.INTERRUPT or state.process.signalled_at > state.pace.progress_at
@@ -230,10 +215,8 @@ class Monitor:
                 launcher.hold_connection(self._mailbox, self._terminator.connections)
 
     def _tidy_up(self) -> None:
-        deadline = time.monotonic() + _FOR_STRAGGLERS
-        while self._owes_finish(finish.has_stragglers) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        self._announce_finish()
+        self._finish.await_stragglers()
+        self._finish.send_if_true()
         self._keeper.close(keeps_stall=False)
         self._output.close(has_ended_well=not self._was_reported)
 
@@ -334,6 +317,7 @@ class Monitor:
             self._answer_later(question_id, partial(termination.save, self._watcher, self._control, question))
         elif isinstance(question, WrapUp):
             self._was_reported = True
+            self._finish.cancel()
             self._exit_delay.extend(self._clock() + question.seconds + self._assignment.options.notify_timeout)
             self._answer_later(question_id, partial(self._wrap_up, question))
         elif isinstance(question, AskUnfinished):

@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from hvdsafe.drill.launch import local_launcher
+from tests.jobs import surroundings
 from tests.jobs.harness import LIMIT, assert_ended, assert_finished, killed_by, victim, wait_until
 from tests.jobs.receiver import SECRET, Receiver
 
@@ -85,6 +86,14 @@ def test_a_healthy_job_says_that_it_has_finished_and_leaves_no_folder(jobs, rece
     assert_finished(outcome, jobs)
     assert [(event["event"], event["name"]) for event in receiver.events] == [("finished", "asr-large")]
     assert receiver.events[0]["text"].startswith("The job has finished after")
+
+
+def test_a_job_whose_monitors_end_with_their_ranks_still_says_so(jobs, receiver):
+    if not surroundings.can_make_containers():
+        pytest.skip("needs the right to make PID namespaces")
+    launcher = [*local_launcher(2), *surroundings.AS_PROCESS_1]
+    assert_finished(jobs.run("healthy.trains", launcher=launcher, notify=receiver.url()), jobs)
+    assert receiver.kinds() == ["finished"]
 
 
 def test_retry_uses_the_name_and_the_receivers_of_the_config_and_keeps_no_copy(jobs, receiver):

@@ -99,7 +99,7 @@ def test_one_of_two_ranks_recovers_from_an_error_alone(jobs):
     outcome = jobs.run("tensorflow_2.recovers_from_an_error_alone", on="tensorflow", timeout=5)
     report = assert_ended(outcome, "mismatch", [1])
     assert "the last error on rank 1 was UnknownError: ZeroDivisionError: division by zero" in report["why"]
-    assert "in recovers_from_an_error_alone, during broadcast" in report["where"]
+    assert report["where"].startswith("rank 1 at tensorflow_2.py:") and "rank 1 is in broadcast" in report["why"]
 
 
 def test_input_never_yields_inside_keras(jobs):

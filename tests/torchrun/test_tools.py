@@ -42,3 +42,12 @@ def test_rescue_saves_the_last_whole_step(run, jobs, fault, cause):
     show = "import torch; print(*torch.load('saved.pt').values())"
     saved = subprocess.check_output([sys.executable, "-c", show], cwd=jobs.folder, timeout=LIMIT, text=True)
     assert saved.split() == ["5", re.search(r"weight: (\S+)", outcome.log)[1]]
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize(("fault", "kind"), [("leave_early", "abort"), ("block_at_exit", "abort"), (None, "finished")])
+def test_finished_waits_for_the_ranks_that_outlive_rank_0(run, jobs, fault, kind):
+    program = ("fails", fault, int(fault == "block_at_exit")) if fault else ("votes",)
+    outcome = run(*program, bare=not fault, ranks=3, timeout=30, exit_timeout=3, notify_command="cat >> told")
+    told = [json.loads(line)["event"] for line in (jobs.folder / "told").read_text().splitlines()]
+    assert told == [kind] and (outcome.status == 0) == (kind == "finished"), outcome.log
