@@ -40,7 +40,7 @@ def test_the_first_warning_of_a_drill_has_the_line_and_abort_ends_it_as_the_dead
     act = FAULTS["stuck"].act if drill == "exit_timeout" else fault.act
     lines, first = inspect.getsourcelines(act)
     where = f"faults.py:{first + len(lines) - 1} in {act.__name__}"
-    options = {**DEFAULTS, "warn_after": 3, "notify_command": "cat >> told"}
+    options = {**DEFAULTS, "warn_after": 6, "notify_command": "cat >> told"}
     with jobs.launch(
         "-m", "hvdsafe", "run", "-m", "hvdsafe.drill.job", drill, f"--backend={backend}", **options
     ) as job:

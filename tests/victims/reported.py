@@ -111,7 +111,7 @@ def hangs_in_a_compiled_step():
 
 def fails_with_markup(markup):
     get_going()
-    for _ in range(40):
+    for _ in range(80):
         time.sleep(0.03)
         train(1)
     hvdsafe.step(file=markup)
