@@ -47,7 +47,7 @@ def _incidents(folders: Sequence[Path]) -> Iterator[Incident]:
             yield totals.incident(store.read_report(path), str(path))
         except FileError as error:
             print(printable(f"hvdsafe history: skipping a file. {error}"), file=sys.stderr)
-        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        except store.DAMAGE as error:
             print(printable(f"hvdsafe history: skipping a file. {path} is damaged ({error!r})."), file=sys.stderr)
 
 

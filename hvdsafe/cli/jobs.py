@@ -39,7 +39,7 @@ def find(job: str | None, may_guess: bool = True) -> Path:
         candidates = inside or [Path(job)]
     else:
         names = registry.names()
-        known = {folder: (folder.name, names.get(folder), _scheduler_s_id(folder)) for folder in known_folders()}
+        known = {folder: (folder.name, names.get(folder), _id_in_the_scheduler(folder)) for folder in known_folders()}
         candidates = [folder for folder in known if job is None or job in known[folder]]
         if job is not None and may_guess and not candidates:
             candidates = [folder for folder in known if any(job in name for name in known[folder] if name)]
@@ -53,7 +53,7 @@ def find(job: str | None, may_guess: bool = True) -> Path:
     return candidates[0]
 
 
-def _scheduler_s_id(folder: Path) -> str | None:
+def _id_in_the_scheduler(folder: Path) -> str | None:
     found = re.fullmatch(r"(.+)-\d{8}-\d{6}-\w{4}", folder.name)
     return found[1] if found else None
 

@@ -35,7 +35,7 @@ def main(given: argparse.Namespace) -> int:
     try:
         report = assemble(path, _is_running(path)) if path.is_dir() else store.read_report(path)
         print(_show(report, path, given), end="")
-    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+    except store.DAMAGE as error:
         raise FileError(f"{path} is damaged ({error!r}). report.txt beside it may still be whole.") from error
     return 0
 

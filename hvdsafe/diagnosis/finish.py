@@ -24,11 +24,10 @@ def has_stragglers(job: Job) -> bool:
 
 def _is_cut_short(job: Job) -> bool:
     first = job.states[0]
-    return not (first.phase >= Phase.EXITING or first.process.left_at > NEVER) or any(
-        map(_has_not_finished, job.states)
-    )
+    is_through = first.phase >= Phase.EXITING or first.process.left_at > NEVER
+    return not is_through or any(map(_has_failed_or_was_told_to_stop, job.states))
 
 
-def _has_not_finished(state: RankState) -> bool:
+def _has_failed_or_was_told_to_stop(state: RankState) -> bool:
     was_told_to = heeds_a_signal(state) or state.process.is_stopping
     return state.failed or died_violently(state) or bool(state.process.status) or was_told_to

@@ -107,7 +107,7 @@ def _waiting_for_ranks(evidence: Mapping[int, Evidence]) -> set[int]:
 
 def _by_unhooked_waits(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> Verdict:
     """Clears the ranks that seem slow to exit, but only wait for the rest or for one that has left."""
-    traced = [rank for rank in verdict.culprits or verdict.suspects if evidence.get(rank, NO_EVIDENCE).native]
+    traced = [rank for rank in verdict.named if evidence.get(rank, NO_EVIDENCE).native]
     finalizing = [rank for rank in traced if stacks.is_finalizing(evidence[rank])]
     late = tuple(rank for rank in verdict.culprits or traced if rank not in finalizing)
     if finalizing and late:

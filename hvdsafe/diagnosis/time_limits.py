@@ -87,7 +87,7 @@ def time_left(job: Job) -> tuple[float, str]:
     """Returns when a stalled job ends if all goes on as now, and by which limit. That may be never."""
     declared = [state.limit.excused_until - job.now for state in job.present if state.limit.excused_until > job.now]
     if declared:  # no other limit of ours runs meanwhile
-        return min((min(declared), "the timeout of a section"), _backend_s_end(job))
+        return min((min(declared), "the timeout of a section"), _end_by_the_backend(job))
     ends = [_latest_end(job)]
     quiet, (limit, limit_in_words) = quiet_for(job), quiet_limit(job)
     # Native code that uses the CPU may be a wait, which only the examination at the deadline tells.
@@ -97,7 +97,7 @@ def time_left(job: Job) -> tuple[float, str]:
     return min(ends)
 
 
-def _backend_s_end(job: Job) -> tuple[float, str]:
+def _end_by_the_backend(job: Job) -> tuple[float, str]:
     return time_until_backend_gives_up(job), "the process group's own timeout"
 
 
@@ -105,7 +105,7 @@ def _latest_end(job: Job) -> tuple[float, str]:
     is_limited = any(ENDED_BY[job.waiting(state)[0]].at_busy_timeout for state in _limited(job))
     left = max(job.limits.busy_timeout - _busy_for(job), 0.0) if is_limited else math.inf
     reason = f"busy_timeout is {duration(job.limits.busy_timeout)}"
-    return min((left, reason), _backend_s_end(job))
+    return min((left, reason), _end_by_the_backend(job))
 
 
 def _limited(job: Job) -> list[RankState]:

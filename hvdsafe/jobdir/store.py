@@ -16,6 +16,8 @@ from hvdsafe.util import debug, scrub
 FORMAT = 1
 REPORT = "report.json"
 REPORT_TEXT = "report.txt"
+# What code raises that trusts the inside of a damaged report.
+DAMAGE = (LookupError, TypeError, AttributeError, ValueError, ArithmeticError)
 MAX_FILE_SIZE = 256 << 20
 # Marks a report folder that hvdsafe made, and so may remove once it is empty.
 _MADE_HERE = ".made-by-hvdsafe"

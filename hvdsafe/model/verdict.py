@@ -21,6 +21,11 @@ class Verdict(NamedTuple):
     summary: str = ""
     advice: str = ""
 
+    @property
+    def named(self) -> tuple[int, ...]:
+        """The culprits, or without any the suspects."""
+        return self.culprits or self.suspects
+
 
 class Spared(NamedTuple):
     """The decision not to end a job."""

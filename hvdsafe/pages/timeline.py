@@ -64,6 +64,7 @@ class Chart(NamedTuple):
 
 
 def lanes(report: Report) -> Lanes:
+    """Returns a lane for each group of ranks that are in the same call, those of the culprits first."""
     standings = {**dict.fromkeys(report.get("suspects", ()), "suspect"), **dict.fromkeys(report["culprits"], "culprit")}
     alike = defaultdict(list)
     for entry in report["ranks"]:

@@ -28,7 +28,7 @@ def summary(verdict: Verdict) -> str:
 
 def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[str, str]:
     traits = TRAITS[verdict.cause]
-    named = set(verdict.culprits or verdict.suspects)
+    named = set(verdict.named)
     blamed = [state for state in job.states if state.rank in named]
     found = evidence.get(blamed[0].rank, NO_EVIDENCE) if blamed else NO_EVIDENCE
     why = verdict.why
@@ -60,9 +60,10 @@ def lines(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> dict[
 
 
 def where(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> str:
+    """Returns the place of the first rank that is named, or of each side of a mismatch."""
     if verdict.cause is Cause.MISMATCH:
         return sides.where(job, evidence, set(verdict.culprits))
-    named = verdict.culprits or verdict.suspects
+    named = verdict.named
     first = job.states[min(named)] if named else None
     return place.where(first, evidence) if first and first.pid else ""
 

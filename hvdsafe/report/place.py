@@ -75,9 +75,8 @@ def _other_child(found: Evidence, hung: Child | None) -> str:
     working = [child for child in found.children if not stacks.awaits_work(child)]
     if not working or hung is not None:
         return ""
-    return (
-        f"waiting for child process {working[0].pid} ({working[0].name}){', which is stopped' * working[0].is_stopped}"
-    )
+    stopped = ", which is stopped" if working[0].is_stopped else ""
+    return f"waiting for child process {working[0].pid} ({working[0].name}){stopped}"
 
 
 def _library_function(frames: Sequence[PythonFrame], told: PythonFrame | None) -> str:
@@ -137,6 +136,7 @@ def _surrounding_call(state: RankState, found: Evidence, is_only_part: bool) -> 
 
 
 def position(state: RankState, evidence: Mapping[int, Evidence]) -> str:
+    """Returns how far the rank is, or how far another is if only that one could read the program's count."""
     pace = state.pace
     counted = {rank: found.position for rank, found in evidence.items() if found.position}
     if pace.position or state.rank in counted:

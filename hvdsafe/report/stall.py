@@ -34,6 +34,7 @@ class Ending(NamedTuple):
 
 
 def ending(job: Job, ends_job: bool) -> Ending:
+    """Returns when the job ends, or without `ends_job` when its report comes."""
     left, limit = time_limits.time_left(job)
     if left > values.LONGEST / 2:  # a section without a limit has the longest one
         return Ending()
@@ -49,17 +50,18 @@ def status_line(job: Job, stalled: float, end: Ending) -> str:
 
 
 def warning(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence], quiet: float, end: Ending) -> str:
+    """Returns the text of the warning: for how long, who, where, and when the job ends."""
     opening = f"no progress for {duration(quiet)}."
     if deadlines.is_starting(job):
         opening = f"init has not finished, and nothing has happened for {duration(quiet)}."
     sooner = "A proved deadlock ends sooner." if verdict.cause is Cause.MISMATCH and end.time else ""
-    return " ".join(
-        filter(None, [opening, _suspects(verdict, job), place_of(verdict, job, evidence), end.text, sooner])
-    )
+    sentences = [opening, _suspects(verdict, job), place_of(verdict, job, evidence), end.text, sooner]
+    return " ".join(filter(None, sentences))
 
 
 def place_of(verdict: Verdict, job: Job, evidence: Mapping[int, Evidence]) -> str:
-    named, where = verdict.culprits or verdict.suspects, headline.where(verdict, job, evidence)
+    """Returns the sentences on where the named ranks are, which admit it if the line is not known."""
+    named, where = verdict.named, headline.where(verdict, job, evidence)
     is_one_of_many = len(named) > 1 and verdict.cause is not Cause.MISMATCH
     told = [f"Where rank {min(named)} is: {where}." if is_one_of_many else f"Where: {where}."] if where else []
     if named and not evidence.get(min(named), NO_EVIDENCE).python:

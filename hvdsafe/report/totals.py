@@ -29,7 +29,7 @@ class Incident(NamedTuple):
 
 
 def incident(report: Report, path: str) -> Incident:
-    """Raises one of Python's usual errors if the report is damaged."""
+    """Returns what the sums need of one report. Raises one of `store.DAMAGE` if that is damaged."""
     culprits = set(report["culprits"])
     hosts = sorted({str(entry["host"]) for entry in report["ranks"] if entry["rank"] in culprits and entry["host"]})
     # The first release kept only the time since a rank's last sign of life.

@@ -131,12 +131,12 @@ class AbortProcedure:
         deadline, has_faulted = self._pacer.now() + seconds, verdict.cause is Cause.GPU_ERROR
         self._evidence = yield from self._inquiry.collect_kernels(self._evidence, ranks, has_faulted, seconds)
         verdict, left = self._refine(), max(deadline - self._pacer.now(), _SHORTEST_COPY)
-        self._evidence = yield from self._inquiry.keep_dumps(self._evidence, verdict.culprits or verdict.suspects, left)
+        self._evidence = yield from self._inquiry.keep_dumps(self._evidence, verdict.named, left)
 
     def _report(self) -> Steps[None]:
         verdict = self._refine()
         debug.log(f"reporting {verdict}")
-        named = verdict.culprits or verdict.suspects
+        named = verdict.named
         if self._ends:  # both run code in the rank, which a job that goes on must be spared
             self._evidence = yield from self._inquiry.collect_step_counts(self._evidence, named)
             self._evidence = yield from self._inquiry.collect_main_threads(self._evidence, named)
@@ -187,7 +187,7 @@ class AbortProcedure:
 
     def _last_progress(self, verdict: Verdict) -> str | None:
         """Returns that of the ranks which the report names."""
-        named = set(verdict.culprits or verdict.suspects)
+        named = set(verdict.named)
         at = max(_progress_at(state) for state in self._job.states if state.rank in named or not named)
         return time.strftime(_TIME_FORMAT, time.localtime(time.time() - self._pacer.now() + at)) if at > NEVER else None
 

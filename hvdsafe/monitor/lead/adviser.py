@@ -69,7 +69,7 @@ class Adviser:
         job, evidence = yield from self._with_other_ranks(own)
         evidence.update((yield from self._inquiry.glance()))
         verdict = by_stacks(warnings.suspicion(job), job, evidence)
-        evidence = yield from self._inquiry.look_closer(evidence, (verdict.culprits or verdict.suspects)[:1])
+        evidence = yield from self._inquiry.look_closer(evidence, verdict.named[:1])
         self._owes_suspect = not warnings.names_a_suspect(job, verdict)
         end = self._ending(self._inquiry.job())
         yield from self._tell_of_stall(stall.warning(verdict, job, evidence, quiet, end), verdict, job, evidence, end)
@@ -103,7 +103,7 @@ class Adviser:
     def _tell_of_stall(
         self, text: str, verdict: Verdict, job: Job, evidence: Mapping[int, Evidence], end: stall.Ending
     ) -> Steps[None]:
-        named, is_named = verdict.culprits or verdict.suspects, warnings.names_a_suspect(job, verdict)
+        named, is_named = verdict.named, warnings.names_a_suspect(job, verdict)
         self._announcer.stall(
             text, job, named, is_named, where=headline.where(verdict, job, evidence), ends_at=end.time
         )
@@ -180,7 +180,7 @@ class Adviser:
             evidence = yield from self._inquiry.collect_from_all(Traits(), patience=2.0)
             # Where no rank stands out, equal Python stacks hide the culprit, and only native stacks can show it.
             suspicion = warnings.suspicion(job)
-            suspects = awaited or suspicion.culprits or suspicion.suspects
+            suspects = awaited or suspicion.named
             evidence = yield from self._inquiry.collect_in_depth(evidence, suspects, Traits())
             answer["stacks"] = codec.encode(build.group_stacks(evidence, first=set(awaited)))
             answer["missing"] = sorted({note for found in evidence.values() for note in found.missing})
