@@ -5,7 +5,7 @@ The proof has three parts, and whatever cannot be shown leaves the job to `timeo
 - Every rank is blocked in a collective that some member has not begun, or has begun as another one. Different names
   alone prove nothing: ranks may wait for the same slow transfers in different orders.
 - No rank is in a section, by which the program declares a wait.
-- No rank has another thread that could still begin a collective.
+- No rank has another thread that could still begin a collective, or waits with a timeout of its own.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from hvdsafe.diagnosis import calls, deadlines
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.model.causes import Cause
 from hvdsafe.model.evidence import MOST_THREADS, NO_EVIDENCE, Evidence, PythonThread
+from hvdsafe.model.frames import is_ours
 from hvdsafe.model.signatures import Signature
 from hvdsafe.model.state import CallState, Doing, Phase, RankState, Waiting
 from hvdsafe.model.verdict import Verdict
@@ -32,7 +33,7 @@ _BYSTANDER = re.compile(
 
 
 def by_collectives(job: Job) -> Verdict | None:
-    """Returns the verdict if all but the ranks' other threads prove a deadlock."""
+    """Returns the verdict if all but the ranks' stacks prove a deadlock."""
     quiet = deadlines.quiet_for(job)
     if quiet < job.limits.warn_after or not all(_only_waits(job, state) for state in job.states):
         return None
@@ -111,10 +112,19 @@ def _held_on_gpus(job: Job) -> set[int]:
     return held
 
 
-def has_no_other_threads(job: Job, evidence: Mapping[int, Evidence]) -> bool:
-    """Returns whether each rank's stacks show that only its waiting thread could call a collective."""
-    stacks = [evidence.get(state.rank, NO_EVIDENCE).python for state in job.states]
-    return all(map(_has_one_actor, set(stacks)))
+def has_no_way_out(job: Job, evidence: Mapping[int, Evidence]) -> bool:
+    """Returns whether each rank's stacks show that no other thread could call a collective, and no wait time out."""
+    stacks = [(state, evidence.get(state.rank, NO_EVIDENCE)) for state in job.states]
+    if any(_may_time_out(state, found) for state, found in stacks):
+        return False
+    return all(map(_has_one_actor, {found.python for _, found in stacks}))
+
+
+def _may_time_out(state: RankState, found: Evidence) -> bool:
+    # A program that waits for a handle itself may have given that wait a timeout, which no hook sees.
+    waits_on_the_host = any(count.is_awaited for count in state.groups.counts) and not state.groups.is_queued
+    callers = [frame.file for frame in found.main_frames if not is_ours(frame.file)]
+    return waits_on_the_host and not any(map(Signature.UNTIMED_WAIT_FILE.is_in, callers[-1:]))
 
 
 def _has_one_actor(threads: tuple[PythonThread, ...]) -> bool:

@@ -48,6 +48,7 @@ class Signature(enum.Enum):
     LOADER_FILE = enum.auto()  # a main thread with such a frame is fetching a batch
     LOCK_FILE_POLL = enum.auto()  # its code polls until a lock file has gone
     BYSTANDER_FILE = enum.auto()  # a thread that runs only such code never calls a collective
+    UNTIMED_WAIT_FILE = enum.auto()  # it waits for a group's collective with no timeout but the group's
     # Errors and the log.
     BACKEND_TIMEOUT = enum.auto()
     NETWORK_ERROR = enum.auto()

@@ -103,9 +103,9 @@ class FolderKeeper:
         else:
             is_first = self._written is None and state.phase is Phase.RUNNING
             # Rank 0's first warning has only this file to go by, so the stacks of a blocked rank must be there by then.
-            is_newly_blocked = self._written_at < state.active_at + patience / 2 <= state.seen_at
-            is_stalled |= is_newly_blocked
-            is_due = is_first or is_newly_blocked or age >= assignment.unlinked_period
+            blocked_at = state.active_at + patience / 2
+            is_stalled |= blocked_at <= state.seen_at
+            is_due = is_first or self._written_at < blocked_at <= state.seen_at or age >= assignment.unlinked_period
         if is_due and not state.dead:
             self._written_at, self._wrote_stall = state.seen_at, is_stalled
             stacks = None

@@ -93,6 +93,7 @@ def test_a_skipped_batch_is_a_proved_deadlock_and_named_as_the_reason(run):
 def test_groups_in_different_orders_deadlock_unless_another_thread_can_supply_one(jobs):
     settings = {"on": "distributed", "timeout": None, "warn_after": 1}
     assert_survived(jobs.run("orders.is_healthy", **settings), jobs)
+    assert_survived(jobs.run("orders.times_out_and_goes_on", **settings), jobs)
     assert "cannot match" in assert_ended(jobs.run("orders.deadlocks", **settings), "mismatch", [], status=1)["why"]
 
 

@@ -14,6 +14,8 @@ from tests.unit.states import job as states_of
 from tests.unit.test_leader import STACKS, Simulation
 
 NOW = 61.0
+_IN_TORCH = (*STACKS.main_frames, PythonFrame("/site-packages/torch/distributed/distributed_c10d.py", 1, "barrier"))
+BLOCKED = Evidence(python=(PythonThread("MainThread", True, 1, _IN_TORCH),))
 
 
 def waits(rank, name, *counts, now=NOW, **fields):
@@ -96,13 +98,14 @@ def test_nothing_is_proved_without_counts_or_names(where):
 
 def beside(*files, function="run"):
     frames = tuple(PythonFrame(f"/lib/python3.11/{file}", 1, function) for file in ("threading.py", *files))
-    return Evidence(python=(*STACKS.python, PythonThread("other", False, 1, frames)))
+    return Evidence(python=(*BLOCKED.python, PythonThread("other", False, 1, frames)))
 
 
 @pytest.mark.parametrize(
     ("evidence", "ends_at"),
     [
-        (STACKS, 60),
+        (BLOCKED, 60),
+        (STACKS, 600),  # the program's own wait, which may have a timeout
         (beside("site-packages/tqdm/_monitor.py", "threading.py"), 60),
         (beside("concurrent/futures/thread.py", function="_worker"), 60),
         (beside("concurrent/futures/thread.py"), 600),  # in a native task, with another one queued
@@ -120,4 +123,6 @@ def test_the_end_comes_early_only_if_no_other_thread_could_supply_a_collective(e
 
 
 def test_under_warn_it_is_reported_once():
-    assert len(Simulation(crossed, action="warn").run(2000).reports) == 1
+    simulation = Simulation(crossed, action="warn")
+    simulation.evidence = BLOCKED
+    assert len(simulation.run(100).reports) == len(simulation.run(2000).reports) == 1

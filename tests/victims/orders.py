@@ -1,6 +1,8 @@
 """Ranks that call the same two collectives in different orders, under Horovod or torch.distributed."""
 
 import concurrent.futures
+import contextlib
+import datetime
 import logging.handlers
 import queue
 import sys
@@ -62,6 +64,17 @@ def is_healthy():
     for supply in HEALTHY.values():
         supply(LONG)
         common.train()
+
+
+def times_out_and_goes_on():
+    common.get_going()
+    torch, dist = sys.modules["torch"], sys.modules["torch.distributed"]
+    groups = [dist.new_group(), dist.new_group()]
+    first = dist.all_reduce(torch.ones(2), group=groups[rank], async_op=True)
+    with contextlib.suppress(RuntimeError):
+        first.wait(timeout=datetime.timedelta(seconds=LONG))
+    dist.all_reduce(torch.ones(2), group=groups[1 - rank])
+    common.train()
 
 
 def deadlocks():

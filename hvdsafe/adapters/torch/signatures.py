@@ -12,6 +12,7 @@ PATTERNS = {
     ),
     Signature.LOADER_FILE: r"/torch/utils/data/|/torchdata/",
     Signature.LOCK_FILE_POLL: r"/torch/utils/file_baton\.py$|-packages/filelock/",  # PyTorch's compiler uses that
+    Signature.UNTIMED_WAIT_FILE: r"/torch/distributed/distributed_c10d\.py$",
     Signature.BYSTANDER_FILE: r"/torch/utils/data/_utils/pin_memory\.py$|/torch/_inductor/compile_worker/",
     # As Gloo, NCCL, Work.wait, monitored_barrier and the stores put it. A DataLoader has a timeout too.
     Signature.BACKEND_TIMEOUT: (

@@ -158,7 +158,7 @@ class Leader:
         if job.now - self._looked_at >= job.limits.warn_after and deadlock.by_collectives(job):
             self._pacer.enter(Stage.ADVISING)
             self._looked_at = job.now
-            if deadlock.has_no_other_threads(job, (yield from self._inquiry.glance())):
+            if deadlock.has_no_way_out(job, (yield from self._inquiry.glance())):
                 self._were_alone_at = job.now
 
     def _note_deadline(self, job: Job, spared: Spared) -> None:
