@@ -19,6 +19,7 @@ ENV_PREFIX = "HVDSAFE_"
 CONFIG_PREFIX = "hvdsafe_"
 # `hvdsafe retry` sets these for the job to read. They are not options.
 RETRY_VARIABLES = ("HVDSAFE_ATTEMPT", "HVDSAFE_BLAMED_HOSTS")
+_SERVICE_VARIABLE = re.compile(r"(\w+?)_(SERVICE_HOST|SERVICE_PORT(?:_\w+)?|PORT|PORT_\d+_(?:TCP|UDP|SCTP)(?:_\w+)?)")
 _DUMP_LIMIT = 30.0
 _Settle = Callable[[Sequence[Any]], Any]
 
@@ -187,11 +188,20 @@ def resolve(
         for name, value in environ.items()
         if name.upper().startswith(ENV_PREFIX) and name not in RETRY_VARIABLES and values.word(value)
     }
+    from_environ = {name: value for name, value in from_environ.items() if not _is_of_a_service(name, environ)}
     return {
         **_read(_config_entries(config), lambda name: CONFIG_PREFIX + name, "in the config"),
         **_read(arguments, str, "in the arguments of init"),
         **_read(from_environ, lambda name: ENV_PREFIX + name.upper(), "in the environment"),
     }
+
+
+def _is_of_a_service(name: str, environ: Mapping[str, str]) -> bool:
+    """Returns whether Kubernetes has set the variable, as it does in every pod for a Service named hvdsafe-metrics."""
+    found = _SERVICE_VARIABLE.fullmatch(name)
+    if found is None or f"{found[1]}_SERVICE_HOST" not in environ:
+        return False
+    return found[2] != "PORT" or "://" in environ[name]  # the pod's own value replaces the Service's
 
 
 def deadline(timeout: object) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterable
 from typing import Any, Callable, NamedTuple
 
@@ -61,3 +62,18 @@ def when_defined(module: str, owner: str, name: str, action: Callable[[Any], Non
                 action(found)
 
     wrapt.register_post_import_hook(on_import, module)
+
+
+def replace_everywhere(name: str, around: Callable[[functools.partial[Any]], Any], home: Any) -> None:
+    """Hands each call of a module's function to `around`, also from modules that have imported it by name."""
+    original = getattr(home, name)
+
+    def hook(*arguments: Any, **keywords: Any) -> Any:
+        return around(functools.partial(original, *arguments, **keywords))
+
+    hooks.mark(hook, original)
+    for module in list(sys.modules.values()):
+        with debug.ignoring(AttributeError):
+            names = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
+            if names.get(name) is original:
+                names[name] = hook

@@ -21,7 +21,7 @@ from typing import Callable
 import psutil
 
 from hvdsafe import __version__
-from hvdsafe.adapters import hooks
+from hvdsafe.adapters import hooks, tested_versions
 from hvdsafe.diagnosis.roles import Role
 from hvdsafe.jobdir import requests
 from hvdsafe.jobdir.requests import Kind
@@ -32,7 +32,7 @@ from hvdsafe.options import Options, resolve
 from hvdsafe.util import linux, spawn
 from hvdsafe.util.text import name_ranks
 
-OK, NOTE, PROBLEM = "ok", "note", "problem"
+OK, NOTE, WARNING, PROBLEM = "ok", "note", "warning", "problem"
 PREFIX = "finding "
 
 
@@ -88,6 +88,12 @@ def sensors() -> None:
         tell("sensors", NOTE, f"this kernel does not show {sensor.value}", remedy)
     if not missing:
         tell("sensors", OK, "the kernel shows the bytes of files and sockets, and what each thread sleeps on")
+
+
+def releases() -> None:
+    for name, version, newest in tested_versions.untested():
+        remedy = "Run `hvdsafe drill stuck`, and your own job once with HVDSAFE_ACTION=warn, before you rely on it."
+        tell("versions", WARNING, f"{name} {version} is newer than {newest}, the newest that is tested", remedy)
 
 
 def cuda() -> None:
@@ -252,7 +258,14 @@ def _check_link(size: int, base: Path, before: set[Path]) -> None:
         tell("link", OK, f"the monitors of all {size} ranks are in touch")
 
 
-HOST_CHECKS = {"folder": report_folder, "ptrace": ptrace, "sensors": sensors, "cuda": cuda, "nvml": nvml}
+HOST_CHECKS = {
+    "folder": report_folder,
+    "ptrace": ptrace,
+    "sensors": sensors,
+    "cuda": cuda,
+    "nvml": nvml,
+    "releases": releases,
+}
 _CHECKS = {**HOST_CHECKS, "horovod": horovod, "torch": torch}
 
 if __name__ == "__main__":

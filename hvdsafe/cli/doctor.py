@@ -26,6 +26,7 @@ _IF_IT_FAILS = {
     "horovod": "Check that all ranks started, and that MPI works between the hosts; try `mpirun ... hostname`.",
     "torch": "Check that all ranks started, and that Gloo works between the hosts; set GLOO_SOCKET_IFNAME.",
     "folder": "The file system does not answer. Set HVDSAFE_DIR to another one.",
+    "releases": "Check that `pip list` works in this environment.",
     "sensors": "Check that /proc is mounted.",
     "ptrace": "Set HVDSAFE_NATIVE_STACKS=false.",
 }

@@ -125,8 +125,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
+    # deepspeed and torch.distributed.launch put this before the program's own arguments.
+    launchers_words = [word for word in words[:1] if word.startswith(("--local_rank=", "--local-rank="))]
+    words = words[len(launchers_words) :]
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
-        return argparse.Namespace(command="run", program=words[1:])
+        return argparse.Namespace(command="run", program=words[1:], launchers_words=launchers_words)
     split = words.index("--") if "--" in words and words[0] in ("drill", "retry") else len(words)
     return _parser().parse_args(words[:split], argparse.Namespace(launch=words[split + 1 :]))
 
@@ -141,7 +144,7 @@ def main(words: Sequence[str] | None = None) -> int:
             if isinstance(sys.stdout, io.TextIOWrapper):  # users' text, in any locale
                 sys.stdout.reconfigure(errors="backslashreplace")
             return int(command.main(given))
-        program = command.prepare(given.program)
+        program = command.prepare(given.program, given.launchers_words)
     except Error as error:
         print(f"hvdsafe {given.command}: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, (OptionError, UsageError)) else 1

@@ -8,26 +8,27 @@ import sys
 from typing import Callable
 
 from hvdsafe.errors import UsageError
-from hvdsafe.launchers import torchrun
+from hvdsafe.launchers import launcher
 from hvdsafe.options import Options, resolve
-from hvdsafe.rank import restarts
+from hvdsafe.rank import own_ranks, restarts
 from hvdsafe.rank.endings import note_exit_status
 from hvdsafe.rank.lifecycle import protect_at_once
 from hvdsafe.supervisor import start
 from hvdsafe.util import debug
 
 
-def prepare(words: list[str]) -> Callable[[], object]:
+def prepare(words: list[str], launchers_words: list[str]) -> Callable[[], object]:
     words = words[1:] if words[:1] == ["--"] else words
     is_module = words[:1] == ["-m"]
     if len(words) <= is_module:
         raise UsageError("Name the program: hvdsafe run SCRIPT [ARGS...], or hvdsafe run -m MODULE [ARGS...].")
-    sys.argv = words[is_module:]
-    target = sys.argv[0]
+    target = words[is_module]
+    sys.argv = [target, *launchers_words, *words[is_module + 1 :]]
     if target.startswith("-"):
         raise UsageError(f"run takes no option '{target}'. Set options in the environment, as in HVDSAFE_TIMEOUT=10m.")
-    if os.path.basename(target) in torchrun.COMMANDS:
-        raise UsageError(f"{target} starts the ranks, so it comes first, as in: torchrun ... -m hvdsafe run train.py")
+    before = launcher.words_before_run(os.path.basename(target))
+    if before:
+        raise UsageError(f"{target} starts the ranks, so it comes first, as in: {before} hvdsafe run train.py")
     if not is_module and not os.path.isfile(target):
         hint = " Leave out `python`: hvdsafe run stands in its place." if target.startswith("python") else ""
         raise UsageError(f"There is no script '{target}'.{hint}")
@@ -40,6 +41,7 @@ def prepare(words: list[str]) -> Callable[[], object]:
             start.supervise(options.read_stderr)
     if protect_at_once():
         restarts.keep_protected(None if is_module else target)
+        own_ranks.follow(["-m", target] if is_module else [os.path.abspath(target)])
     with debug.ignoring(FileNotFoundError):  # Python also does without a working directory that is gone
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:
@@ -55,6 +57,11 @@ def _as_new_main(run: Callable[[], object]) -> None:
         run()
     except SystemExit as leaving:
         note_exit_status(leaving.code)
+        raise
+    except Exception as error:
+        status = own_ranks.status_of_workers(error)
+        if status is not None:
+            sys.exit(status)
         raise
 
 

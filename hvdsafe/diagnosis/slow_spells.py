@@ -22,7 +22,7 @@ class Change(NamedTuple):
     headline: str
     ranks: tuple[int, ...] = ()
     cost: float = 0.0
-    reason: str = "unknown"
+    reason: str = slowness.Reason.UNKNOWN.value
 
 
 class SlowSpells:
@@ -35,10 +35,9 @@ class SlowSpells:
         self._spells = 0
 
     def update(self, now: float, states: Sequence[RankState], warn_after: float) -> Change | None:
-        splits = slowness.splits_of(states)
-        if splits is None:  # a pause, as for validation, neither begins nor ends a spell
+        step = slowness.step_time(states)
+        if step is None:  # a pause neither begins nor ends a spell
             return None
-        step = slowness.step_time(splits)
         change = self._change(states, step)
         key = change and (change.is_slow, bool(change.ranks))
         if key != self._pending[0]:

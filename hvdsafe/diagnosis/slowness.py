@@ -29,6 +29,7 @@ class Reason(enum.Enum):
     COMPUTE = "compute"
     THROTTLED_GPU = "throttled_gpu"
     BUSY_HOST = "busy_host"
+    UNKNOWN = "unknown"
 
 
 _EXPLANATIONS = {
@@ -59,8 +60,16 @@ def splits_of(states: Sequence[RankState]) -> list[Split] | None:
     return splits if len(splits) == len(states) and 0 < max(usual) <= _SAME_PACE * min(usual) else None
 
 
-def step_time(splits: Sequence[Split]) -> Spread:
-    return _middle([split.total for split in splits])
+def _lone_steps(states: Sequence[RankState]) -> list[Spread] | None:
+    """Returns None unless all ranks are stepping, each at what may be its own pace."""
+    steps = [state.pace.lone_step for state in states if state.pace.lone_step is not None]
+    return steps if len(steps) == len(states) else None
+
+
+def step_time(states: Sequence[RankState]) -> Spread | None:
+    """Returns None while the job pauses, as for validation."""
+    steps = _lone_steps(states) or [split.total for split in splits_of(states) or ()]
+    return _middle(steps) if steps else None
 
 
 def _middle(spreads: Sequence[Spread]) -> Spread:
@@ -108,10 +117,33 @@ def _own_time(split: Split, seconds_per_cpu_second: float) -> OwnTime:
 
 
 def find(states: Sequence[RankState]) -> Slowness | None:
+    return _by_rate(states) or _by_own_time(states)
+
+
+def _by_rate(states: Sequence[RankState]) -> Slowness | None:
+    """Finds the ranks that take fewer steps. Where ranks average their weights by the clock, nobody waits for those."""
+    steps = _lone_steps(states)
+    if steps is None:
+        return None
+    others = _middle(steps)
+    slow = [rank for rank, own in enumerate(steps) if own.low > others.high and own.usual > _SAME_PACE * others.usual]
+    if not slow:
+        return None
+    slowest = max(slow, key=lambda rank: steps[rank].usual)
+    cost = sum(1 - others.usual / steps[rank].usual for rank in slow) / len(states)
+    headline = (
+        f"{ranks_do(slow, 'is', 'are')} slow, which costs {cost:.0%} of the job's throughput. Rank {slowest} on "
+        f"{states[slowest].host} takes {others.usual / steps[slowest].usual:.0%} as many steps as the others: "
+        f"each takes {step_duration(steps[slowest].usual)}, and theirs {step_duration(others.usual)}."
+    )
+    return Slowness(tuple(slow), cost, Reason.UNKNOWN, headline)
+
+
+def _by_own_time(states: Sequence[RankState]) -> Slowness | None:
     splits = splits_of(states)
     if splits is None:
         return None
-    owns, step = own_times(splits), step_time(splits).usual
+    owns, step = own_times(splits), _middle([split.total for split in splits]).usual
     others = _middle([own.seconds for own in owns])
     outside = _middle([split.outside for split in splits])
     least = max(_SMALLEST_COST * step, _SHORTEST_DELAY)

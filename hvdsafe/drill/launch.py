@@ -60,7 +60,7 @@ def local_torchrun(ranks: int) -> list[str]:
 
 
 def is_torchrun(command: Sequence[str]) -> bool:
-    return any(os.path.basename(word) in torchrun.COMMANDS for word in command)
+    return any(os.path.basename(word) in torchrun.LAUNCHER.commands for word in command)
 
 
 def installed_backend() -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from hvdsafe.util import debug
@@ -16,6 +16,12 @@ class Parent(NamedTuple):
     takes_signals: bool = False  # programs signal it through os.getppid(), as RETURNN does to stop torchrun
 
 
+class Failure(NamedTuple):
+    summary: str  # one line, with the path of the report
+    headline: str  # the report's first lines
+    failed_on: float
+
+
 class Launcher(NamedTuple):
     """Each function is called in a rank, and gives None or False if the rank is not this launcher's."""
 
@@ -24,9 +30,12 @@ class Launcher(NamedTuple):
     launch_identity: Callable[[], str | None] = lambda: None  # the same on all ranks, and in no other launch
     as_parent: Callable[[], Parent | None] = lambda: None
     kills_leftovers: Callable[[], bool] = bool  # the end of the ranks also ends their monitors
-    # For a launcher that prints a summary of failures: the ranks in it, and how to give it a text and a time.
+    # For a launcher that keeps a summary of failures: the ranks in it, and how to give it one.
     summarized_ranks: Callable[[], range] = lambda: range(0)
-    note_failure: Callable[[str, float], None] = lambda *_: None
+    note_failure: Callable[[Failure], None] = lambda _: None
+    # Takes a rank's pid, and gives the scheduler's name for its host. The monitor calls this one.
+    host_name: Callable[[int], str] = lambda _: ""
+    commands: Mapping[str, str] = {}  # its Python scripts and modules, each with the words that go before `hvdsafe run`
     process_names: tuple[str, ...] = ()  # while an ancestor of such a name is stopped, the job is suspended
 
 
@@ -43,6 +52,15 @@ def ancestors(pid: int, *attributes: str) -> Iterator[dict[str, Any]]:
         while process is not None:
             yield process.as_dict(attributes)
             process = process.parent()
+
+
+def lineage(pid: int) -> list[dict[str, Any]]:
+    """Returns the name and the first environment of a process and of its ancestors."""
+    import psutil
+
+    with debug.ignoring(psutil.Error):
+        return [psutil.Process(pid).as_dict(("name", "environ")), *ancestors(pid, "name", "environ")]
+    return []
 
 
 def parent_has_name(*names: str) -> bool:

@@ -44,6 +44,7 @@ class HostList(NamedTuple):
     entries: Sequence[Entry]
     size: int  # the ranks that the command starts
     limits_ranks_per_host: bool
+    unit: str = "ranks"
 
     @property
     def is_file(self) -> bool:
@@ -121,8 +122,11 @@ def _launcher_options(command: Sequence[str]) -> list[Option]:
 
 
 def _is_option_or_program(word: str) -> bool:
-    is_known_program = re.fullmatch(r"python[\d.]*|hvdsafe|.*\.(py|sh)", os.path.basename(word))
-    return word.startswith("-") or bool(is_known_program or shutil.which(word))
+    return word.startswith("-") or is_program(word)
+
+
+def is_program(word: str) -> bool:
+    return bool(re.fullmatch(r"python[\d.]*|hvdsafe|.*\.(py|sh)", os.path.basename(word)) or shutil.which(word))
 
 
 def _lines(path: str) -> list[str]:

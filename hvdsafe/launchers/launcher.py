@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 import time
 import zlib
 
-from hvdsafe.launchers import container, horovodrun, mpich, open_mpi, open_mpi_connection, slurm, torchrun
-from hvdsafe.launchers.description import Parent, ancestors, values_of
+from hvdsafe.launchers import (
+    container,
+    deepspeed,
+    horovodrun,
+    kubernetes,
+    mpich,
+    open_mpi,
+    open_mpi_connection,
+    slurm,
+    torchrun,
+)
+from hvdsafe.launchers.description import Failure, Parent, ancestors, values_of
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 
 # The innermost comes first: under mpirun inside an allocation, Slurm's variables describe the batch script.
-LAUNCHERS = tuple(module.LAUNCHER for module in (torchrun, horovodrun, open_mpi, mpich, slurm, container))
+_MODULES = (torchrun, deepspeed, horovodrun, open_mpi, mpich, slurm, kubernetes, container)
+LAUNCHERS = tuple(module.LAUNCHER for module in _MODULES)
 
 
 def rank_and_size() -> tuple[int, int]:
-    # A batch script may set RANK and WORLD_SIZE for all ranks alike, so without torchrun those count last.
-    asked = [launcher for launcher in LAUNCHERS if launcher.is_only_source()] or [*LAUNCHERS[1:], torchrun.LAUNCHER]
+    # A batch script may set RANK and WORLD_SIZE for all ranks alike, so without their launcher those count last.
+    asked = [launcher for launcher in LAUNCHERS if launcher.is_only_source()] or [*LAUNCHERS[2:], torchrun.LAUNCHER]
     for rank, size in (launcher.rank_and_size for launcher in asked):
         with debug.ignoring(ValueError):
             if 0 <= int(os.environ.get(rank, -1)) < int(os.environ.get(size, 0)):
@@ -62,10 +74,20 @@ def summarized_ranks() -> set[int]:
     return {rank for launcher in LAUNCHERS for rank in launcher.summarized_ranks()}
 
 
-def note_failure(text: str, failed_on: float) -> None:
+def note_failure(failure: Failure) -> None:
     """Gives the launcher a reason for its summary. Raises OSError."""
     for launcher in LAUNCHERS:
-        launcher.note_failure(text, failed_on)
+        launcher.note_failure(failure)
+
+
+def host_name(pid: int) -> str:
+    """Returns the name by which the scheduler knows the host of that process, or else the host's own."""
+    return next(filter(None, (launcher.host_name(pid) for launcher in LAUNCHERS)), socket.gethostname())
+
+
+def words_before_run(command: str) -> str:
+    """Returns how a launcher of that name is put before `hvdsafe run`. Empty if there is no such launcher."""
+    return next((launcher.commands[command] for launcher in LAUNCHERS if command in launcher.commands), "")
 
 
 def scheduled_name() -> str:

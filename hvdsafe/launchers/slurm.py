@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from hvdsafe.launchers.description import Launcher, Parent, parent_has_name, values_of
+from hvdsafe.launchers.description import Launcher, Parent, lineage, parent_has_name, values_of
 from hvdsafe.util import debug
 
 STEP_DAEMON = "slurmstepd"
@@ -45,9 +45,19 @@ def _as_parent() -> Parent | None:
     return Parent(signals_group=False) if _is_in_cgroup() and parent_has_name(STEP_DAEMON) else None
 
 
+def _node_name(pid: int) -> str:
+    # That of the task which Slurm has started, since a launcher may pass on the variables of another node.
+    processes = lineage(pid)
+    for process, parent in zip(processes, processes[1:]):
+        if parent["name"] == STEP_DAEMON:
+            return str((process["environ"] or {}).get("SLURMD_NODENAME", ""))
+    return ""
+
+
 LAUNCHER = Launcher(
     rank_and_size=("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     launch_identity=lambda: job_identity() if "SLURM_STEP_ID" in os.environ else None,
     as_parent=_as_parent,
     kills_leftovers=_is_in_cgroup,
+    host_name=_node_name,
 )

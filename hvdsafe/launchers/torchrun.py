@@ -1,4 +1,4 @@
-"""torchrun."""
+"""torchrun, which `accelerate launch` also uses."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import os
 from pathlib import Path
 
 from hvdsafe.jobdir import store
-from hvdsafe.launchers.description import Launcher, Parent, ancestors, values_of
+from hvdsafe.launchers.description import Failure, Launcher, Parent, ancestors, values_of
 from hvdsafe.util import debug
 
-COMMANDS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 _ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 
@@ -45,11 +44,12 @@ def _local_ranks() -> range:
     return range(0)
 
 
-def _note_failure(text: str, failed_on: float) -> None:
+def _note_failure(failure: Failure) -> None:
     """Writes the file from which torchrun takes its summary. What the program has recorded there itself stays."""
     path = os.environ.get(_ERROR_FILE)
     if path and not Path(path).exists():
-        details = {"py_callstack": text, "timestamp": str(int(failed_on))}
+        text = failure.summary
+        details = {"py_callstack": text, "timestamp": str(int(failure.failed_on))}
         store.write_atomically(Path(path), json.dumps({"message": {"message": text, "extraInfo": details}}))
 
 
@@ -58,6 +58,10 @@ LAUNCHER = Launcher(
     is_only_source=is_in_use,  # where srun or mpirun starts torchrun, they count hosts
     launch_identity=_launch_identity,
     as_parent=_as_parent,
+    commands={
+        **dict.fromkeys(("torchrun", "torch.distributed.run", "torch.distributed.launch"), "torchrun ... -m"),
+        "accelerate": "accelerate launch ... -m",
+    },
     summarized_ranks=_local_ranks,
     note_failure=_note_failure,
 )

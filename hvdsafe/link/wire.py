@@ -15,7 +15,7 @@ from hvdsafe.util import codec
 from hvdsafe.util.codec import Malformed
 
 # Monitors of different versions do not understand each other. Raise this when a message changes its meaning.
-VERSION = 9
+VERSION = 10
 MAX_MESSAGE = 2 << 20
 PackedState = Dict[str, Any]
 

@@ -52,6 +52,7 @@ class Traits(NamedTuple):
     is_hurried: bool = False  # a rank is dead, so the launcher is about to end the rest
     quotes_thread_error: bool = False
     is_curable: bool = False  # by `hvdsafe retry`
+    points_to_host: bool = False  # so that `hvdsafe retry` leaves it out at once
     ends_under_warn: bool = False
 
 
@@ -60,6 +61,7 @@ TRAITS = {
         "is hung on the GPU",
         "are hung on the GPU",
         "look for Xid errors on {host}; a stalled transfer can look the same, and HVDSAFE_GPU_DUMP=1 tells them apart",
+        points_to_host=True,
         refinement=Refinement.GPUS_AND_STACKS,
         probes_gpus=True,
         is_curable=True,
@@ -95,6 +97,7 @@ TRAITS = {
         "is frozen",
         "are frozen",
         "find what stopped it on {host}: a signal, a debugger or a dead mount",
+        points_to_host=True,
         is_curable=True,
     ),
     Cause.LATE: Traits(
@@ -137,6 +140,7 @@ TRAITS = {
         "is out of reach",
         "are out of reach",
         "check whether {host} is up, and its network",
+        points_to_host=True,
         is_curable=True,
     ),
     Cause.NETWORK: Traits(

@@ -33,6 +33,9 @@ class Facts:
     main_ident: Optional[int] = None
 
     loop: Loop = Loop.OWN
+    may_step_alone: bool = False  # the ranks may be averaging their weights only now and then
+    log_files: Tuple[str, ...] = ()  # a toolkit's own, where its users look first
+    other_ranks: Tuple[int, ...] = ()  # the pids of those on this host, which may be this rank's children
     has_callbacks: bool = False
     rescue_seconds: float = 0.0  # 0 without a function
     is_init_optional: bool = True  # until one has begun, the program may need none

@@ -27,7 +27,7 @@ def is_ours(file: str) -> bool:
 
 def short_path(file: str) -> str:
     """Returns a library's file without the folder that it is installed in."""
-    return re.sub(r".*/((site|dist)-packages|python3[.\d]*)/", "", file)
+    return re.sub(r".*/((site|dist)-packages|python3[.\d]*t?)/", "", file)
 
 
 def file_and_line(file: str, line: int) -> str:

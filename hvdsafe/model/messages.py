@@ -320,6 +320,7 @@ class WrapUp(Message):
     summary: str
     report: Optional[str]
     seconds: float
+    headline: str = ""  # the report's first lines
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
+import re
 from typing import NamedTuple, Optional, Tuple
 
 NEVER = -math.inf
@@ -66,6 +67,7 @@ class Loop(str, enum.Enum):
     OWN = ""
     FIT = "fit"  # that of Keras
     CONFIGURED = "configured"  # that of a toolkit which the user only configures
+    TRAINER = "trainer"  # that of a library on top of PyTorch
 
 
 class Work(NamedTuple):
@@ -127,6 +129,13 @@ class Pace(NamedTuple):
     wait_share: float = 0.0  # of recent time, spent in collectives
     retrying: bool = False  # its collectives fail, and it goes on
     split: Optional[Split] = None  # while it is stepping
+    lone_step: Optional[Spread] = None  # the seconds of a step, while it may take them without waiting for the others
+    backward_passes: int = 0  # begun
+
+    @property
+    def other_notes(self) -> str:
+        """Its notes without the one that is shown as its position."""
+        return re.sub(r"(^|, )global_step=\d+(?=, |$)", "", self.notes).lstrip(", ") if self.position else self.notes
 
 
 class Liveness(NamedTuple):

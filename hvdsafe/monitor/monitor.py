@@ -335,6 +335,7 @@ class Monitor:
 
     def _wrap_up(self, order: WrapUp) -> None:
         threads.run_within("files", 1.0, partial(termination.tell_launcher, order, self._watcher.state))
+        threads.run_within("files", 1.0, partial(termination.tell_logs, order, self._watcher.facts.log_files))
         termination.wrap_up(self._watcher, self._control, order)
 
     def _sources(self) -> collectors.Sources:

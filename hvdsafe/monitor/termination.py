@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import signal
 import time
+from collections.abc import Sequence
 
 from hvdsafe.launchers import launcher
+from hvdsafe.launchers.description import Failure
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Evidence, RescueAttempt, RescueOutcome
 from hvdsafe.model.messages import Descriptors, Ping, Save, Saved, WrapUp
@@ -52,7 +54,15 @@ def tell_launcher(order: WrapUp, state: RankState) -> None:
         # The root cause is the earliest failure, in whole seconds. The culprit's began when it left the others.
         failed_on -= state.seen_at - max(state.pace.synced_at, state.pace.phase_at) + 1
     report = f"Full report: {order.report}" if order.report else "The report is in the log above."
-    launcher.note_failure(printable(f"hvdsafe ended the job. {order.summary} {report}"), failed_on)
+    summary = printable(f"hvdsafe ended the job. {order.summary} {report}")
+    launcher.note_failure(Failure(summary, order.headline or summary, failed_on))
+
+
+def tell_logs(order: WrapUp, paths: Sequence[str]) -> None:
+    """Adds the report's first lines to a toolkit's own log files. Raises OSError."""
+    for path in paths:
+        with open(path, "a", encoding="utf-8", errors="backslashreplace") as log:
+            log.write(order.headline)
 
 
 class Terminator:

@@ -111,9 +111,9 @@ class Endings:
 
     def _note(self, error: BaseException | None) -> None:
         if error is not None and _is_new_failure(error):
-            self._note_failure(error)
+            self.note_failure(error)
 
-    def _note_failure(self, error: BaseException) -> None:
+    def note_failure(self, error: BaseException) -> None:
         text = describe(error)
         kind = _kind_of(error, text, self._listener)
         recorder.note_facts(failure=kind, failure_text=text, traceback=_frames_of(error))
@@ -154,7 +154,7 @@ class Endings:
         # A rank that catches the error of another's going, and then exits with a failure, is not the one to blame.
         text = recorder.error_since_last_step()
         if returnn_errors.caught is not None:
-            self._note_failure(returnn_errors.caught)
+            self.note_failure(returnn_errors.caught)
         elif self._listener.is_peer_error(RuntimeError(text)):
             recorder.note_facts(failure=Failure.PEER_ERROR, failure_text=text)
             self._listener.alert()

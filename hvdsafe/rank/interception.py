@@ -11,13 +11,19 @@ from hvdsafe.adapters.torch import torch_distributed
 from hvdsafe.launchers import launcher
 from hvdsafe.rank.session import session
 
-_is_run_by_command = False
+_is_run_by_command = _trusts_all_ranks = False
 
 
 def note_run_by_command() -> None:
     """Under `hvdsafe run`, only the processes that the launcher has started have hvdsafe."""
     global _is_run_by_command
     _is_run_by_command = True
+
+
+def trust_all_ranks() -> None:
+    """Takes it that all ranks have hvdsafe, as they do where the program starts them in a way that passes it on."""
+    global _trusts_all_ranks
+    _trusts_all_ranks = True
 
 
 def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
@@ -28,7 +34,8 @@ def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
         return False  # such as one that saves checkpoints, and idles in between
     if not torch_distributed.is_initialized():
         session.shut_down()  # the last group may have been aborted, which no hook sees
-    problem = backend.problem(launched=launcher.rank_and_size()[1] if _is_run_by_command else None)
+    is_counted = _is_run_by_command and not _trusts_all_ranks
+    problem = backend.problem(launched=launcher.rank_and_size()[1] if is_counted else None)
     if problem:
         _step_aside(problem)
         return False
@@ -38,7 +45,7 @@ def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
 
 def _on_spawn(*_: Any, **__: Any) -> None:
     if session.backend_name is None:
-        _step_aside("It starts its workers itself, with torch.multiprocessing. Call hvdsafe.init() in each worker.")
+        _step_aside("It starts its workers itself. Launch it with `hvdsafe run`, or call hvdsafe.init() in each.")
 
 
 def _step_aside(problem: str) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import numbers
+import sys
 from collections.abc import Iterator
 from time import monotonic_ns
 
@@ -14,7 +16,7 @@ from hvdsafe.model.state import Doing, Failure
 from hvdsafe.options import deadline
 from hvdsafe.rank.session import session
 from hvdsafe.record import notes as note_texts
-from hvdsafe.record.layout import STEPPED_AT, STEPS, Activity
+from hvdsafe.record.layout import GIVEN_STEP, STEPPED_AT, STEPS, Activity
 from hvdsafe.record.writer import recorder
 from hvdsafe.util import values
 from hvdsafe.util.text import duration
@@ -22,7 +24,10 @@ from hvdsafe.votes import channel
 
 
 def step(**notes: object) -> None:
-    """Marks progress. The last notes, such as the epoch, batch or file, appear in the report."""
+    """Marks progress. The last notes, such as the epoch, batch or file, appear in the report.
+
+    A whole number under the name `global_step` is the position that all messages show.
+    """
     options = session.options
     if not options.enabled:
         return
@@ -35,6 +40,9 @@ def step(**notes: object) -> None:
     header[STEPPED_AT] = monotonic_ns()
     if notes:
         recorder.write_notes(notes)
+        given = notes.get("global_step")
+        if given is not None and isinstance(given, numbers.Integral) and 0 <= int(given) < sys.maxsize:
+            header[GIVEN_STEP] = int(given) + 1
 
 
 def _synchronize_step(notes: dict[str, object]) -> None:

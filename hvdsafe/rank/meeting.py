@@ -16,6 +16,7 @@ from hvdsafe.link import topology
 from hvdsafe.model.messages import Connect, Endpoint, Hub, Listen
 from hvdsafe.options import SECRETS, Options, settle
 from hvdsafe.rank.protection import Protection
+from hvdsafe.record.writer import recorder
 from hvdsafe.util import codec, debug
 from hvdsafe.util.text import say
 
@@ -25,6 +26,8 @@ class _Introduction(NamedTuple):
     network: str
     options: dict[str, Any]  # those that the rank was given, encoded
     job: str  # rank 0's to choose
+    pid: int
+    pid_namespace: str
 
 
 class Meeting:
@@ -34,7 +37,9 @@ class Meeting:
         self._rank, self._size, self._exchange = rank, size, exchange
         public = {name: value for name, value in given.items() if name not in SECRETS}
         job = launcher.new_job_name() if rank == 0 else ""
-        own = _Introduction(socket.gethostname(), _network(), codec.encode(public), job)
+        own = _Introduction(
+            socket.gethostname(), _namespace("net"), codec.encode(public), job, os.getpid(), _namespace("pid")
+        )
         self._ranks = [_Introduction(*introduction) for introduction in exchange(list(own))]
 
     @property
@@ -57,6 +62,8 @@ class Meeting:
 
     def link_monitors(self, protection: Protection | None) -> None:
         first, own = self._ranks[0], self._ranks[self._rank]
+        beside = [other.pid for other in self._ranks if other is not own and other.pid_namespace == own.pid_namespace]
+        recorder.note_facts(other_ranks=tuple(beside))
         is_one_host = all(introduction.network == own.network for introduction in self._ranks)
         order = Listen(self._rank, self._size, os.urandom(32).hex(), is_one_host)
         endpoints = self._exchange(codec.encode(protection.listen(order) if protection else None))
@@ -73,8 +80,8 @@ class Meeting:
             protection.connect(Connect(first.job, tuple(hubs), tuple(endpoint.public_key for endpoint in below)))
 
 
-def _network() -> str:
-    """Returns the same for all processes that share a loopback interface."""
+def _namespace(kind: str) -> str:
+    """Returns the same for all processes that share a namespace of that kind, and so a loopback interface or pids."""
     with debug.ignoring(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{socket.gethostname()} {boot.read(8)} {os.stat('/proc/self/ns/net').st_ino}"
+        return f"{socket.gethostname()} {boot.read(8)} {os.stat(f'/proc/self/ns/{kind}').st_ino}"
     return socket.gethostname()

@@ -51,15 +51,23 @@ def protected_command(path: Any, argv: Sequence[str], own_script: str | None) ->
     """
     if own_script and os.path.samefile(path, own_script):
         return [sys.executable, *RUN, own_script, *argv[1:]]
+    flags, program = split_command(argv)
+    return [sys.executable, *flags, *RUN, *program] if is_this_python(path) and _is_runnable(program) else None
+
+
+def _is_runnable(program: Sequence[str]) -> bool:
+    return bool(program) and (program[0] == "-m" or os.path.isfile(program[0]))
+
+
+def is_this_python(path: Any) -> bool:
     same_folder = os.path.dirname(os.path.abspath(path)) == os.path.dirname(sys.executable)  # so the same environment
-    if not same_folder or not os.path.samefile(path, sys.executable):
-        return None
+    return same_folder and os.path.samefile(path, sys.executable)
+
+
+def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Returns Python's own flags, and the program with its arguments."""
     first = 1
     while first < len(argv) and argv[first].startswith("-") and argv[first][:2] not in ("-", "-c", "-m"):
         first += 2 if argv[first] in _FLAGS_WITH_VALUE else 1
-    flags, program = argv[1:first], list(argv[first:])
-    if program[:3] == ["-m", "hvdsafe", "run"]:
-        program = program[3:]
-    if program[:1] == ["-m"] or (program and os.path.isfile(program[0])):
-        return [sys.executable, *flags, *RUN, *program]
-    return None
+    flags, program = list(argv[1:first]), list(argv[first:])
+    return flags, program[3:] if program[:3] == ["-m", "hvdsafe", "run"] else program

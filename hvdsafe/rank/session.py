@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Callable, NoReturn
 
-from hvdsafe.adapters import positions
+from hvdsafe.adapters import libraries
 from hvdsafe.adapters.backend import Backend, Exchange
 from hvdsafe.adapters.returnn import returnn_config
 from hvdsafe.adapters.tensorflow import tensorflow
-from hvdsafe.errors import UsageError
+from hvdsafe.errors import MismatchError, UsageError
 from hvdsafe.events import services
 from hvdsafe.gpu import dump_arming
 from hvdsafe.launchers import horovodrun, launcher
@@ -122,7 +122,7 @@ class Session(endings.Listener):
             return
         os.environ[OWNER_VARIABLE] = self._owner
         self._endings = self._endings or endings.Endings(self)
-        positions.follow()
+        libraries.follow()
 
     def _settings(self) -> Configure:
         return settings_for_monitor(self.options, self._arm_gpu_dump(), "timeout" in {**self._given, **self._settled})
@@ -273,6 +273,11 @@ class Session(endings.Listener):
             self.await_verdict()
             # Under action="warn", long enough for the monitors to see where this rank is.
             self._await_end(_VERDICT_WAIT if self.options.action == "abort" else 2.0)
+
+    def note_fatal_error(self, error: Exception) -> None:
+        """Notes an error that ends this rank, although a library will catch it."""
+        if self._endings is not None and not isinstance(error, MismatchError):
+            self._endings.note_failure(error)
 
     def _fail(self, kind: Failure, text: str) -> None:
         if recorder.facts.failure is Failure.NONE:

@@ -15,6 +15,7 @@ from pathlib import Path
 from hvdsafe.errors import UsageError
 from hvdsafe.record import layout
 from hvdsafe.record.writer import recorder
+from hvdsafe.retry import protocol
 from hvdsafe.util import debug, threads
 from hvdsafe.util.text import say
 from hvdsafe.votes.stop_request import stop_request
@@ -45,6 +46,7 @@ class StopSignal:
             threads.start("stop-signal", lambda: self._warn_while_training(training.words))
             atexit.register(self._warn_if_unread)
         signal.signal(number, self._on_signal)
+        stop_request.number = number
 
     def _on_signal(self, number: int, _: object) -> None:
         stop_request.is_made, self._arrived = True, number
@@ -54,6 +56,8 @@ class StopSignal:
         # The exit is too late for a job that runs into its time limit.
         self._arrivals.get()
         recorder.note_facts(is_stopping=True)  # not in the handler, which may have interrupted another such note
+        with debug.ignoring(OSError):
+            os.write(2, protocol.line(f"{protocol.STOPPING} {stop_request.status}").encode())
         # A program that is still starting may have yet to import the code that votes.
         while not stop_request.has_reader and not _is_training(counters):
             time.sleep(_POLL)

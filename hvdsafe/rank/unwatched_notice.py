@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import socket
 import time
 
+from hvdsafe.launchers import launcher
 from hvdsafe.link.node import Node
 from hvdsafe.link.sockets import Sockets
 from hvdsafe.model.messages import Connect, Listen
@@ -25,7 +25,9 @@ def announce_unwatched(listen: Listen, connect: Connect, options: Options) -> No
         until = time.monotonic() + _LONG_ENOUGH
         while time.monotonic() < until:
             now = time.monotonic()
-            state = RankState(listen.rank, socket.gethostname(), os.getpid(), now, process=Process(is_unwatched=True))
+            state = RankState(
+                listen.rank, launcher.host_name(os.getpid()), os.getpid(), now, process=Process(is_unwatched=True)
+            )
             node.leave(state, now)
             while time.monotonic() < now + 0.1:
                 node.exchange(0.1, time.monotonic)

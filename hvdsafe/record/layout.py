@@ -35,6 +35,7 @@ BROADCASTS = 128
 STEPS, MONITOR_TICKS, STEPPED_AT = range(3)
 STAGE, EPOCH, OWN_STEP, OWN_STEPS_SEEN = range(3, 7)  # as the program's framework counts
 PAUSED_AT, PAUSE = range(7, 9)  # when a framework may have begun to sleep, and for how long at most
+GIVEN_STEP, BACKWARD_PASSES = range(9, 11)  # the first is one more than the global_step of step(), or 0
 HEADER_SIZE = 128
 
 # Each thread has a slot: these words, then the frame of its current activity. Slot 0 is the training thread's.

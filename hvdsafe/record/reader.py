@@ -34,6 +34,7 @@ class Reading(NamedTuple):
     own_steps_seen: int = 0
     paused_at: int = 0
     pause: float = 0.0
+    backward_passes: int = 0
 
 
 UNUSED_SLOT = SlotReading([0] * (layout.SLOT_WORDS_SIZE // 8), IDLE)
@@ -65,7 +66,6 @@ class Reader:
                     memoryview(raw[: layout.SLOT_WORDS_SIZE]).cast("Q").tolist(),
                     Activity.decode(raw[layout.SLOT_WORDS_SIZE :]) or self._slots[index].activity,
                 )
-        stage, epoch, step = [self.header[word] for word in (layout.STAGE, layout.EPOCH, layout.OWN_STEP)]
         reductions = sum(slot.words[layout.REDUCTIONS] for slot in self._slots[: self._used])
         return Reading(
             read_at=time.monotonic_ns(),
@@ -77,7 +77,8 @@ class Reader:
             notes=self._cell(layout.NOTES, lambda raw: notes.show_all(marshal.loads(raw))) or "",
             members=self._cell(layout.MEMBERS, json.loads) or {},
             step_times=self._cell(layout.STEP_TIMES, _step_times) or [],
-            position=position.in_words(stage, epoch, step, reductions),
+            position=position.read(self.header).in_words(reductions),
+            backward_passes=self.header[layout.BACKWARD_PASSES],
             own_steps_seen=self.header[layout.OWN_STEPS_SEEN],
             paused_at=self.header[layout.PAUSED_AT],
             pause=self.header[layout.PAUSE] / 1e9,

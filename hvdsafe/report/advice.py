@@ -26,11 +26,14 @@ _TO_STOP_TOGETHER = {
     Loop.FIT: "if a callback such as EarlyStopping has ended model.fit there, give it to all ranks, after "
     "MetricAverageCallback; if the data is uneven, use hvdsafe.keras.fit",
     Loop.CONFIGURED: "read that rank's own log for why it stopped before the others",
+    Loop.TRAINER: "if a callback has stopped training there, have it decide alike on all ranks; if the data is "
+    "uneven, give all ranks the same number of batches",
 }
 _AFTER_A_SKIPPED_BATCH = {
     Loop.OWN: "skip a batch on all ranks or on none, with hvdsafe.agree, and loop over hvdsafe.iterate(batches)",
     Loop.FIT: "give all ranks the same steps_per_epoch, or use hvdsafe.keras.fit",
     Loop.CONFIGURED: "check how the config shards the data",
+    Loop.TRAINER: "skip a batch on all ranks or on none, and give all ranks the same number of batches",
 }
 
 

@@ -13,7 +13,7 @@ from hvdsafe.model.state import Doing, Phase, RankState
 from hvdsafe.util.text import shorten, step_duration
 
 _FRAMEWORK_PATH = re.compile(r"/(tensorflow(_core|_estimator)?|(tf_)?keras|torch|horovod)/")
-_PYTHON_PATH = re.compile(r"/lib/python3[.\d]*/(?!\w+-packages)|^<")
+_PYTHON_PATH = re.compile(r"/lib/python3[.\d]*t?/(?!\w+-packages)|^<")
 _OP = re.compile(r"(\w+?)(?:Op)?(?:<.*)?::(?:Do)?Compute\(")
 _NOT_AN_OP = ("Device", "OpKernel", "PyFunc")  # what runs an op, its base class, or the call of the user's Python
 _GPU_CALL = re.compile(r"(cu|cuda|nccl)[A-Z]\w+")
@@ -148,4 +148,4 @@ def _progress(state: RankState, evidence: Mapping[int, Evidence]) -> str:
     pace, parts = state.pace, [position(state, evidence)]
     if pace.step_time and (pace.position or not pace.counts_calls):
         parts.append(f"steps take {step_duration(pace.step_time)}")
-    return "; ".join(filter(None, [*parts, pace.notes]))
+    return "; ".join(filter(None, [*parts, pace.other_notes]))

@@ -37,6 +37,10 @@ def for_log(report: Report, path: str | None) -> str:
     return _text([*headline(report), *body, "", footer])
 
 
+def in_short(report: Report, path: str | None) -> str:
+    return _text([*headline(report), *([f"Full report: {path}"] if path else [])])
+
+
 def in_full(report: Report) -> str:
     body = [*details(report, full=True), "", *_rank_table(report["ranks"]), ""]
     return _text([*headline(report), *body]) + origin(report)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hvdsafe.diagnosis.roles import Job, describe, how_far
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.state import CallState, Doing, RankState
+from hvdsafe.model.state import CallState, Doing, Loop, RankState
 from hvdsafe.model.verdict import ranks_of
 from hvdsafe.report import place
 from hvdsafe.util.text import name_ranks, ranks_do
@@ -51,6 +51,9 @@ def shortfall(job: Job) -> Shortfall | None:
     is_counted = all(state.pace.position or not state.pace.counts_calls for state in states)
     if not is_counted or any(state.queue.unfinished for state in states):
         return None
+    # A rank that has skipped a batch has as many optimizer steps as those that wait for it in their next one.
+    if all(state.pace.backward_passes and state.pace.loop is not Loop.CONFIGURED for state in states):
+        return _with_fewest_passes(states)
     has_epochs = all(how_far(state).startswith("epoch ") for state in states)
     fewer = _out_of_the_epoch(states) if has_epochs else _with_the_lowest_count(states)
     others = [state for state in states if state.rank not in fewer]
@@ -60,6 +63,15 @@ def shortfall(job: Job) -> Shortfall | None:
     if has_epochs:
         counts = f"rank {others[0].rank} is still at {how_far(others[0])}"
     return Shortfall(tuple(sorted(fewer)), f"{ranks_do(fewer, 'has', 'have')} made fewer steps ({counts})")
+
+
+def _with_fewest_passes(states: list[RankState]) -> Shortfall | None:
+    fewest, most = (extreme(states, key=lambda state: state.pace.backward_passes) for extreme in (min, max))
+    behind = [state for state in states if state.pace.backward_passes == fewest.pace.backward_passes]
+    if len(behind) == len(states) or any(state.work.doing is Doing.CALL for state in behind):
+        return None
+    counts = f"{fewest.pace.backward_passes} backward passes, against {most.pace.backward_passes} on rank {most.rank}"
+    return Shortfall(ranks_of(behind), f"{ranks_do(ranks_of(behind), 'has', 'have')} made fewer steps ({counts})")
 
 
 def _out_of_the_epoch(states: list[RankState]) -> set[int]:

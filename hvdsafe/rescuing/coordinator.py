@@ -77,7 +77,7 @@ def _describe(state: RankState, attempt: RescueAttempt) -> str:
         return f"rank {state.rank} failed to save: {attempt.detail}"
     if attempt.outcome is RescueOutcome.UNCONFIRMED:
         return f"the function returned on rank {state.rank}, but was not seen to write a file, and returned no new path"
-    notes = f" ({state.pace.notes})" if state.pace.notes else ""
+    notes = f" ({state.pace.other_notes})" if state.pace.other_notes else ""
     place = f" to {attempt.path}" if attempt.path else ""
     saved = f"rank {state.rank} saved {attempt.position or 'its work'}{notes}{place} in {duration(attempt.seconds)}"
     return f"{saved}, but this may not be a whole step, because {attempt.detail}" if attempt.detail else saved

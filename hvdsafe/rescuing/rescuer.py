@@ -12,9 +12,9 @@ from hvdsafe.errors import OptionError
 from hvdsafe.launchers import launcher
 from hvdsafe.model.evidence import RescueAttempt, RescueOutcome
 from hvdsafe.model.messages import Save
-from hvdsafe.record import layout
+from hvdsafe.record import layout, position
 from hvdsafe.record.layout import Activity
-from hvdsafe.record.position import Stage, in_words
+from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
 from hvdsafe.rescuing.gate import gate, may_update
 from hvdsafe.rescuing.saving import SaveFailed, Saving
@@ -41,7 +41,7 @@ class Rescue(NamedTuple):
     culprits: tuple[int, ...]
     summary: str
     report: str | None
-    step: int  # how often `step()` was called, or else the number in `position`
+    step: int  # the global_step of `step()`, or how often that was called, or else the number in `position`
     is_whole_step: bool  # or else some of an update may have been applied
     is_in_step: bool  # a compiled step has begun, so what it changes before its allreduce may be one step ahead
     position: str = ""  # as in the report, such as "epoch 3, step 50"
@@ -98,9 +98,9 @@ def attempt(order: Save) -> RescueAttempt:
     doubt = _SHARDED.format(shards) if shards else doubt or steps.doubt()
     if doubt and not takes_an_argument(save):
         return RescueAttempt(RescueOutcome.SKIPPED, doubt)
-    step, position = _position(blocked_in)
+    step, words = _position(blocked_in)
     is_in_step = blocked_in is not None and may_update(blocked_in)
-    told = Rescue(order.cause, order.culprits, order.summary, order.report, step, not doubt, is_in_step, position)
+    told = Rescue(order.cause, order.culprits, order.summary, order.report, step, not doubt, is_in_step, words)
     saving, began_at = Saving(), time.monotonic()
     try:
         path = saving.run(partial(save, told) if takes_an_argument(save) else save, seconds)
@@ -110,22 +110,22 @@ def attempt(order: Save) -> RescueAttempt:
     doubt = doubt or (_MOVED if gate.has_moved_since_freeze else "")
     if not saving.has_written(path):
         return RescueAttempt(RescueOutcome.SKIPPED if doubt else RescueOutcome.UNCONFIRMED, doubt, seconds=took)
-    if not position:  # only now, since a ready saver takes back what the unfinished step has counted
-        position = threads.run_within("step", _COUNT_LIMIT, tf_step_count.read) or ""
-        step = int(position.split()[-1]) if position else step
+    if not words:  # only now, since a ready saver takes back what the unfinished step has counted
+        words = threads.run_within("step", _COUNT_LIMIT, tf_step_count.read) or ""
+        step = int(words.split()[-1]) if words else step
     outcome = RescueOutcome.HALF_STEP if doubt else RescueOutcome.SAVED
-    return RescueAttempt(outcome, doubt, step, shorten(path, 400), took, position)
+    return RescueAttempt(outcome, doubt, step, shorten(path, 400), took, words)
 
 
 def _position(blocked_in: Activity | None) -> tuple[int, str]:
     """Returns the step as a number and in the report's words, which are empty if only calls have been counted."""
     header, slot = recorder.header, recorder.training_slot
-    marked, stage, own = header[layout.STEPS], header[layout.STAGE], header[layout.OWN_STEP]
-    if stage == Stage.BACKWARD and blocked_in is torch_collectives.DDP_BACKWARD:
-        own -= 1  # that pass has not finished
-    words = in_words(stage, header[layout.EPOCH], own, recorder.total(layout.REDUCTIONS))
+    marked, own = 0 if header[layout.GIVEN_STEP] else header[layout.STEPS], position.read(header)
+    if own.stage is Stage.BACKWARD and blocked_in is torch_collectives.DDP_BACKWARD:
+        own = own._replace(step=own.step - 1)  # that pass has not finished
+    words = own.in_words(recorder.total(layout.REDUCTIONS))
     if words or marked:
-        return marked or own, words or f"step {marked}"
+        return marked or own.step, words or f"step {marked}"
     counters = (layout.LOCAL_CALLS, layout.COLLECTIVES, layout.REDUCTIONS)
     return sum(slot.words[counter] for counter in counters) if slot else 0, ""
 

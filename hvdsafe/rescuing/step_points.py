@@ -8,7 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, Callable
 
-from hvdsafe.adapters import positions
+from hvdsafe.adapters import own_count
 from hvdsafe.adapters.tensorflow import tf_writes
 from hvdsafe.adapters.torch import torch_collectives, torch_state
 from hvdsafe.model.state import Doing
@@ -31,13 +31,13 @@ class StepFollower:
 
     def __init__(self) -> None:
         self._steps = WholeSteps()
-        self._marks = (recorder.header[layout.STEPS], positions.marks_passed())
+        self._marks = (recorder.header[layout.STEPS], own_count.marks_passed())
         self._exchange: object = None  # tells the waits of one exchange from those of the next
         self._doubt = _UNREAD
         self._examine: Callable[[], str] = str  # finds the doubts that are too costly to look for in every step
 
     def note(self, activity: Activity, arguments: tuple[Any, ...]) -> None:
-        marks = (recorder.header[layout.STEPS], positions.marks_passed())
+        marks = (recorder.header[layout.STEPS], own_count.marks_passed())
         if marks != self._marks:
             self._marks = marks
             self._steps.pass_mark(is_step=marks[0] > 0)

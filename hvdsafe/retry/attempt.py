@@ -32,6 +32,7 @@ from hvdsafe.util.processes import kill_all, with_descendants
 from hvdsafe.util.text import duration, say
 
 _SLOW_READER = 60.0  # seconds; arbitrary
+_ANY_FAILURE = 1  # the status of torchrun and horovodrun, whatever that of the ranks was
 _REPORT_PATH = re.compile(rb"(?<=\s)/\S*/report\.txt")
 
 
@@ -41,6 +42,8 @@ class Ending(NamedTuple):
     report: Report | None
     folder: Path | None  # the report's
     files: progress.Files
+    summary: str = ""
+    was_told_to_stop: bool = False  # by its stop_signal
 
 
 class Signals:
@@ -87,7 +90,8 @@ class Attempt:
         self._token = token = secrets.token_hex(8)
         self._mark = protocol.digest(token)  # its report has this
         self._files = progress.Files()
-        self._cause = ""  # as the leader has named it
+        self._verdict: dict[str, Any] = {}  # as the leader has told it
+        self._status_of_a_stop = 0
         environment = {**environment, protocol.TOKEN_VARIABLE: token}
         self._report: Path | None = None
         self._quoted_reports: set[Path] = set()
@@ -124,13 +128,16 @@ class Attempt:
         with debug.ignoring(FileError):
             report = None if path is None else store.read_report(path.with_suffix(".json"))
         status = 128 - returncode if returncode < 0 else returncode
-        if has_killed and status == 128 + signal.SIGKILL:
-            status = (report or {}).get("exit_code") or Options(**resolve({})).exit_code
-        cause = restart_causes.cause_of(report, returncode)
-        if report is None and self._cause and status:
+        verdict, cause = report or self._verdict, restart_causes.cause_of(report, returncode)
+        if status == _ANY_FAILURE or (has_killed and status == 128 + signal.SIGKILL):
+            status = verdict.get("exit_code") or self._status_of_a_stop or status
+        if report is None and verdict and status:
             say("warning: cannot read the report from here, so no host is blamed. Set HVDSAFE_DIR to a shared folder.")
-            cause = cause or self._cause
-        return Ending(status, cause if status else "", report, path.parent if path and report else None, self._files)
+            cause = cause or verdict["cause"]
+        folder, summary = path.parent if path and report else None, verdict.get("summary", "")
+        return Ending(
+            status, cause if status else "", report, folder, self._files, summary, bool(self._status_of_a_stop)
+        )
 
     def _finish_copying(self) -> None:
         """Waits for a slow reader of the log, and has `cat` go on for a process that the job has left running."""
@@ -160,11 +167,13 @@ class Attempt:
             write_all(target, log_filter.held)
 
     def _take_message(self, message: str) -> None:
+        if message.startswith(protocol.STOPPING):
+            self._status_of_a_stop = int(message[len(protocol.STOPPING) :])
+            return
         if not message.startswith("{"):
             self._files.add(*message.split())
             return
-        verdict = json.loads(message)
-        self._cause = verdict["cause"]
+        verdict = self._verdict = json.loads(message)
         self._report = Path(verdict["report"]) if verdict["report"] else None
         # Chosen now: by the end of the grace, a script around it may have started a healthy one.
         mpirun = _only_mpi_launcher(self._job.pid) if verdict["cause"] == Cause.UNREACHABLE.value else None

@@ -12,13 +12,16 @@ from pathlib import Path
 
 from hvdsafe.errors import UsageError
 from hvdsafe.events.event import Kind
+from hvdsafe.launchers import launcher
+from hvdsafe.launchers.description import Failure
 from hvdsafe.model.causes import Cause
 from hvdsafe.options import Options, resolve
 from hvdsafe.retry import briefing, progress, protocol, restart_causes, spare_hosts
 from hvdsafe.retry.attempt import Attempt, Ending, Signals
 from hvdsafe.retry.history import AttemptRecord
 from hvdsafe.retry.journal import Journal
-from hvdsafe.util.text import duration, say
+from hvdsafe.util import debug
+from hvdsafe.util.text import duration, printable, say
 
 TOTAL = 100
 LONGEST_PAUSE = 300.0
@@ -46,10 +49,17 @@ def pause_after(records: Sequence[AttemptRecord], first: float) -> float:
 
 
 def blamed_hosts(records: Sequence[AttemptRecord]) -> list[str]:
-    """Returns the worst first: those that were lost, then by how often and how lately they were blamed."""
+    """Returns those to leave out: the evidence points to them, or they were blamed more than once.
+
+    The worst come first: those that were lost, then by how often and how lately they were blamed.
+    """
     lost = {host for record in records if record.cause == Cause.UNREACHABLE.value for host in record.hosts}
     counts = Counter(host for record in reversed(records) for host in record.hosts)
-    return sorted(counts, key=lambda host: (host not in lost, -counts[host]))
+    faulty = {host for record in records if record.points_to_hosts for host in record.hosts}
+    return sorted(
+        (host for host in counts if host in faulty or counts[host] > 1),
+        key=lambda host: (host not in lost, -counts[host]),
+    )
 
 
 def main(given: argparse.Namespace) -> int:
@@ -87,15 +97,17 @@ class _Retry:
     def run(self) -> int:
         total = self._given.total or max(TOTAL, self._given.attempts)
         while True:
-            status = self._run_attempt()
-            if status == 0 or self._signals.ending:
+            ending = self._run_attempt()
+            status, is_interrupted = ending.status, self._signals.ending or ending.was_told_to_stop
+            if status == 0 or is_interrupted:
                 if len(self._records) > 1:
-                    self._journal.save("interrupted" if self._signals.ending else "finished")
+                    self._journal.save("interrupted" if is_interrupted else "finished")
                 return status
             reason = reason_to_stop(self._records, self._causes, self._given.attempts, total)
             if reason:
                 self._journal.save("gave_up", reason)
                 self._announce(Kind.GIVE_UP, f"not starting the job again: {reason}.")
+                self._tell_launcher(reason)
                 return status
             self._prepare_restart()
             if self._signals.ending:
@@ -103,14 +115,19 @@ class _Retry:
                 say("not starting the job again: a signal came during the pause.")
                 return 128 + self._signals.ending
 
-    def _run_attempt(self) -> int:
+    def _run_attempt(self) -> Ending:
         began_on, began_at = time.strftime("%Y-%m-%dT%H:%M:%S%z"), time.monotonic()
         ending = Attempt(self._plan.command, self._environment(), self._signals).finish(self._given.grace)
         self._journal.add(self._record(ending, began_on, time.monotonic() - began_at), ending.folder)
         self._journal.take_briefing(briefing.read(self._private))
         on_hosts = Counter(entry["host"] for entry in (ending.report or {}).get("ranks", ()) if entry["host"])
         self._most_on_a_host = max([self._most_on_a_host, *on_hosts.values()])
-        return ending.status
+        return ending
+
+    def _tell_launcher(self, reason: str) -> None:
+        text = printable(f"hvdsafe gave up: {reason}. {self._records[-1].summary}".rstrip())
+        with debug.ignoring(OSError):
+            launcher.note_failure(Failure(text, text, time.time()))
 
     def _environment(self) -> dict[str, str]:
         own = {
@@ -133,13 +150,14 @@ class _Retry:
             status=ending.status,
             cause=ending.cause,
             job=report.get("job", ""),
-            summary=report.get("summary", ""),
+            summary=ending.summary,
             ranks=tuple(report.get("culprits", ())),
             hosts=tuple(sorted({entry["host"] for entry in culprits if entry["host"]})),
             notes=notes,
             rescued_by=rescue.get("rank") if rescue.get("outcome") == "saved" else None,
             progress=self._progress.add_attempt(notes, ending.files),
             left_out=tuple(self._plan.left_out),
+            points_to_hosts=bool(report) and restart_causes.points_to_hosts(report),
         )
 
     def _prepare_restart(self) -> None:

@@ -28,6 +28,7 @@ class AttemptRecord:
     rescued_by: Optional[int] = None
     progress: str = ""  # the evidence that it got further than those before
     left_out: Tuple[str, ...] = ()
+    points_to_hosts: bool = False  # the evidence does, and not to the program
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ import os
 import re
 import stat
 import zlib
+from collections.abc import Mapping
+from typing import Any
 
 from hvdsafe.util import debug
 
@@ -26,6 +28,7 @@ CARRIERS = {
 SAVED = "saved"  # once training was under way
 PREPARED = "prepared"  # written before that
 LOADED = "loaded"  # read before that
+STOPPING = "stopping"  # with the status of a job that has stopped for its stop_signal, which has arrived
 
 # Many programs save again just after they have resumed, or repeat a step. Neither is progress.
 FIRST_STEPS = 2
@@ -45,9 +48,10 @@ def line(message: str) -> str:
     return ""
 
 
-def verdict_line(cause: str, report: str | None, seconds_left: float) -> str:
+def verdict_line(report: Mapping[str, Any], path: str | None, seconds_left: float) -> str:
     """`seconds_left` is how long a rescue may follow, in which retry must not kill the launcher."""
-    return line(json.dumps({"cause": cause, "report": report, "seconds_left": seconds_left}))
+    told = {key: report[key] for key in ("cause", "summary", "exit_code")}
+    return line(json.dumps({**told, "report": path, "seconds_left": seconds_left}))
 
 
 def digest(text: str) -> str:

@@ -6,11 +6,13 @@ import re
 import signal
 
 from hvdsafe.model.causes import KILLED, TRAITS, Cause
+from hvdsafe.model.xids import Remedy, remedy_for
 from hvdsafe.report.build import Report
 from hvdsafe.util import values
 
 _CAUSES = [*(cause.value for cause in Cause if cause is not Cause.INTERRUPTED), KILLED]
 _GROUPS = {"default": [cause.value for cause, traits in TRAITS.items() if traits.is_curable], "all": _CAUSES}
+_POINTING_TO_HOSTS = [cause.value for cause, traits in TRAITS.items() if traits.points_to_host]
 # Open MPI and shells add 128 to the signal's number, and MPICH does not.
 _STATUSES_OF_A_KILL = (signal.SIGKILL, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
 
@@ -40,3 +42,11 @@ def cause_of(report: Report | None, returncode: int) -> str:
         statuses == {None} and returncode in (signal.SIGKILL, -signal.SIGKILL, 128 + signal.SIGKILL)
     )
     return KILLED if report["cause"] == Cause.CRASH.value and was_killed else str(report["cause"])
+
+
+def points_to_hosts(report: Report) -> bool:
+    """Returns whether the fault lies with the culprits' hosts, as far as one report can show that."""
+    gpus = [entry.get("gpu") or {} for entry in report["ranks"] if entry["rank"] in report["culprits"]]
+    is_broken = any(gpu.get("lost") for gpu in gpus)
+    needs_repair = any(remedy_for(xid) >= Remedy.RESET for gpu in gpus for xid, _ in gpu.get("xids", ()))
+    return is_broken or needs_repair or report["cause"] in _POINTING_TO_HOSTS

@@ -10,7 +10,6 @@ from hvdsafe.adapters import checkpoints
 from hvdsafe.launchers import launcher
 from hvdsafe.model import saves
 from hvdsafe.record import layout
-from hvdsafe.record.position import Stage
 from hvdsafe.record.writer import recorder
 from hvdsafe.retry import protocol
 
@@ -74,11 +73,9 @@ class _FileReporter(checkpoints.Listener):
         return self._was_under_way
 
     def _steps(self) -> int:
-        counted = recorder.header[layout.STEPS] or self._optimizer_steps
+        counted = recorder.header[layout.STEPS] or self._optimizer_steps or recorder.header[layout.BACKWARD_PASSES]
         if counted:
             return counted
-        if recorder.header[layout.STAGE] == Stage.BACKWARD:
-            return recorder.header[layout.OWN_STEPS_SEEN]
         is_alone = launcher.rank_and_size()[1] == 1  # then a compiled step has no reduction
         counters = (layout.REDUCTIONS, layout.LOCAL_CALLS) if is_alone else (layout.REDUCTIONS,)
         return sum(map(recorder.total, counters))

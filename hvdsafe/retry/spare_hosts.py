@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdsafe.launchers import host_lists
+from hvdsafe.launchers import host_lists, slurm_nodes
 from hvdsafe.launchers.host_lists import CannotLeaveOut
 from hvdsafe.util import debug, threads
 
@@ -41,7 +41,7 @@ def plan(
 ) -> Plan:
     """The spare slots go to the first of `blamed`. A host file is written again as `copy`."""
     try:
-        host_list = host_lists.find(command) if blamed else None
+        host_list = slurm_nodes.find(command) or host_lists.find(command) if blamed else None
         if host_list is None:
             return Plan(command)
         slots = host_list.slots(most_on_a_host)
@@ -53,7 +53,8 @@ def plan(
             if not names:
                 kept.append(f"keeping {host}: no name or address in the host list is known to be that host")
             elif remaining < host_list.size:
-                kept.append(f"keeping {host}: the other hosts have slots for {remaining} of {host_list.size} ranks")
+                wanted = f"{host_list.size} {host_list.unit}"
+                kept.append(f"keeping {host}: the other hosts have slots for {remaining} of {wanted}")
             else:
                 dropped |= names
                 left_out.append(host)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import numbers
 import time
 from collections.abc import Generator, Iterable, Iterator
@@ -43,11 +45,13 @@ def iterate(
     sync: Callable[[], object] | None = None,
     every: object = None,
     process_set: Any = None,
+    multiple_of: int = 1,
 ) -> Iteration[T]:
     """Loops over this rank's batches so that all ranks leave the loop on the same step.
 
     With `until="longest"`, ranks that have run out get `filler` until all are done. With `sync` and `every` (a number
     of steps, or a duration as text), ranks vote only that often, and call `sync` after each vote and at the end.
+    With `multiple_of`, an epoch has a multiple of that many batches, as the accumulation of gradients needs.
     Each `for` loop over the result is one epoch.
     """
     channel.refuse_tracing("iterate")
@@ -58,7 +62,12 @@ def iterate(
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise OptionError(f"batches must be iterable, and {type(batches).__name__} is not.")
     deadline(timeout)
-    return Iteration(batches, until, filler, timeout, _Period.parse(sync, every), process_set)
+    if not isinstance(multiple_of, numbers.Integral) or multiple_of < 1:
+        raise OptionError(f"Bad value {multiple_of!r} for multiple_of: give the batches of one update, from 1 up.")
+    period = _Period.parse(sync, every)
+    if period and multiple_of > 1:
+        raise OptionError("multiple_of is for ranks that take every step together, so it cannot be used with sync.")
+    return Iteration(batches, until, filler, timeout, period, process_set, int(multiple_of))
 
 
 class _Period(NamedTuple):
@@ -81,8 +90,16 @@ class _Period(NamedTuple):
 
 class Iteration(Generic[T]):
     def __init__(
-        self, batches: Iterable[T], until: str, filler: Any, timeout: object, period: _Period | None, process_set: Any
+        self,
+        batches: Iterable[T],
+        until: str,
+        filler: Any,
+        timeout: object,
+        period: _Period | None,
+        process_set: Any,
+        multiple_of: int,
     ) -> None:
+        self._multiple_of = multiple_of
         self._batches, self.until, self._filler = batches, until, filler
         self._timeout, self._period, self._process_set = timeout, period, process_set
         self.is_filler = False
@@ -138,11 +155,16 @@ class Iteration(Generic[T]):
         source, period = _Source(self._batches, current.is_end_of_data), self._period
         self._wants_stop = False
         used, voted_after, voted_at = 0, 0, time.monotonic()
-        while True:
-            batch = _END if stop_request.read() or self._wants_stop else source.fetch()
+        if period:
+            recorder.note_facts(may_step_alone=True)
+        for step in itertools.count():
+            may_end = step % self._multiple_of == 0
+            # Without fillers, an update may begin only if all of its batches are there.
+            needed = self._multiple_of if may_end and self.until == "shortest" else 1
+            batch = _END if may_end and self._is_to_stop() else source.fetch(needed)
             self.is_filler = source.is_over
             flags = ERROR if source.error else OUT_OF_DATA if self.is_filler else 0
-            flags |= STOP if stop_request.read() or self._wants_stop else 0
+            flags |= STOP if may_end and self._is_to_stop() else 0
             if (
                 flags
                 or not period
@@ -151,7 +173,7 @@ class Iteration(Generic[T]):
             ):
                 tally = voting.cast(current, lane, NEXT_BATCH_VOTE, flags, self._timeout)
                 agreed = voting.agreement(tally, lane.members)
-                goes_on_with_fillers = self.until == "longest" and agreed.any_data
+                goes_on_with_fillers = self.until == "longest" and (agreed.any_data or not may_end)
                 is_over = bool(agreed.errors or agreed.stops or (agreed.out_of_data and not goes_on_with_fillers))
                 if is_over:
                     source.put_back(batch)
@@ -168,8 +190,12 @@ class Iteration(Generic[T]):
                 try:
                     yield self._filler if self.is_filler else batch
                 except GeneratorExit:
+                    source.put_back(_END)
                     self._leave(current, lane, used)
                     raise
+
+    def _is_to_stop(self) -> bool:
+        return stop_request.read() or self._wants_stop
 
     def _leave(self, current: Channel, lane: Lane, used: int) -> None:
         """Votes without waiting. The loop may have ended by an exception, which must not wait for the other ranks."""
@@ -188,6 +214,8 @@ class Iteration(Generic[T]):
 
     def _sum_up(self, current: Channel, lane: Lane, agreed: Agreement, used: int) -> None:
         global _has_mentioned_unused_data
+        if self._period:
+            recorder.note_facts(may_step_alone=False)
         counts = voting.gather(lane, NEXT_BATCH_VOTE, used)
         self._epoch = Epoch(dict(zip(lane.members, counts)), agreed.out_of_data, agreed.stops)
         leaves_data = agreed.out_of_data and agreed.any_data and not agreed.stops and not agreed.errors
@@ -206,10 +234,12 @@ class _Source:
     def __init__(self, batches: Iterable[Any], is_end_of_data: Callable[[Exception], bool]) -> None:
         self._batches, self._is_end_of_data = batches, is_end_of_data
         self._iterator: Iterator[Any] | None = None
+        self._ahead: collections.deque[Any] = collections.deque()
         self.is_over = False
         self.error: list[Exception] = []
 
-    def fetch(self) -> Any:
+    def fetch(self, needed: int) -> Any:
+        """Returns the next batch, if it and those after it are as many as `needed`."""
         if self.is_over:
             return _END
         slot = recorder.thread.slot
@@ -217,9 +247,10 @@ class _Source:
         try:
             if self._iterator is None:
                 self._iterator = iter(self._batches)
-                for batch in leftovers.take(self._iterator):
-                    return batch
-            return next(self._iterator)
+                self._ahead.extend(leftovers.take(self._iterator))
+            while len(self._ahead) < needed:
+                self._ahead.append(next(self._iterator))
+            return self._ahead.popleft()
         except Exception as error:  # noqa: BLE001 - raised again once the other ranks know
             self.is_over = True
             if not isinstance(error, StopIteration) and not self._is_end_of_data(error):
@@ -229,9 +260,10 @@ class _Source:
             slot.finish(outer)
 
     def put_back(self, batch: Any) -> None:
-        """Keeps the batch for the next loop, if that will go on where this one has ended."""
-        if batch is not _END and leftovers.only_goes_forward(self._batches, self._iterator):
-            leftovers.keep(self._iterator, batch)
+        """Keeps the unused batches for the next loop, if that will go on where this one has ended."""
+        unused = [*(() if batch is _END else [batch]), *self._ahead]
+        if unused and not self.is_over and leftovers.only_goes_forward(self._batches, self._iterator):
+            leftovers.keep(self._iterator, unused)
         self._iterator = None
         leftovers.forget_abandoned()
 

@@ -1,4 +1,4 @@
-"""Keeps a batch that a loop has taken from an iterator and not used, for the next loop over the same iterator."""
+"""Keeps the batches that a loop has taken from an iterator and not used, for the next loop over the same iterator."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 import weakref
 from typing import Any
 
-_batches: dict[int, Any] = {}  # by the id of the iterator
+_batches: dict[int, list[Any]] = {}  # by the id of the iterator
 _held: dict[int, object] = {}  # iterators that take no weak reference, so that their ids stay theirs
 
 
@@ -25,8 +25,8 @@ def only_goes_forward(batches: object, iterator: object) -> bool:
     return code is not None and code.co_code == _return_self.__code__.co_code
 
 
-def keep(iterator: object, batch: Any) -> None:
-    _batches[id(iterator)] = batch
+def keep(iterator: object, batches: list[Any]) -> None:
+    _batches[id(iterator)] = batches
     try:
         weakref.finalize(iterator, _batches.pop, id(iterator), None).atexit = False
     except TypeError:
@@ -34,9 +34,8 @@ def keep(iterator: object, batch: Any) -> None:
 
 
 def take(iterator: object) -> list[Any]:
-    """Returns the batch, if there is one."""
     _held.pop(id(iterator), None)
-    return [_batches.pop(id(iterator))] if id(iterator) in _batches else []
+    return _batches.pop(id(iterator), [])
 
 
 def forget_abandoned() -> None:

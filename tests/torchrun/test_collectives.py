@@ -84,7 +84,7 @@ def test_a_skipped_batch_is_a_proved_deadlock_and_named_as_the_reason(run):
     outcome = run("skips_a_batch", timeout=None, warn_after=2)
     report = assert_ended(outcome, "mismatch", [], status=1)
     assert "cannot match" in report["why"] and "wait in different collectives" not in outcome.log
-    assert "rank 1 has made fewer steps (backward pass 4, against backward pass 5 on rank 0)" in report["why"]
+    assert "rank 1 has made fewer steps (4 backward passes, against 5 on rank 0)" in report["why"]
     assert re.fullmatch(r"rank 0 at \S+ in train \(.* 5\); rank 1 at \S+ in skips_a_batch \(.* 4\)", report["where"])
     assert report["next"].startswith("rank 1 has probably skipped a batch")
 

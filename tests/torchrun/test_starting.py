@@ -91,12 +91,33 @@ def test_a_rank_can_signal_torchrun_as_its_parent(run):
 
 
 def test_workers_of_torch_multiprocessing_protect_themselves(run):
-    assert_ended(run("spawns_its_workers", "protected", bare=True, launcher=[]), "stuck", [1], status=1)
+    outcome = run("spawns_its_workers", "spawn", "block_for_ever", "init", bare=True, launcher=[])
+    assert_ended(outcome, "stuck", [1], status=1)
 
 
-@pytest.mark.parametrize("program", [("spawns_its_workers", "unprotected"), ("starts_the_other_rank_itself",)])
-def test_a_program_that_is_its_own_launcher_is_left_alone(run, jobs, program):
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+@pytest.mark.parametrize(
+    ("failure", "cause", "status"),
+    [("block_for_ever", "stuck", 75), ("raise_an_error", "exception", 1), ("get_killed", "crash", 1)],
+)
+def test_hvdsafe_run_protects_the_workers_of_torch_multiprocessing(run, method, failure, cause, status):
+    assert_ended(run("spawns_its_workers", method, failure, launcher=[]), cause, [1], status=status)
+
+
+@pytest.mark.parametrize("program", [("spawns_its_workers", "fork"), ("starts_the_other_rank_itself", "healthy")])
+def test_a_healthy_program_that_is_its_own_launcher_survives(run, jobs, program):
     outcome = run(*program, launcher=[])
+    assert_survived(outcome, jobs)
+    assert "hvdsafe:" not in outcome.log
+
+
+def test_a_rank_s_child_that_is_another_rank_is_no_sign_of_its_life(run):
+    outcome = run("starts_the_other_rank_itself", "hangs", launcher=[])
+    assert_ended(outcome, "stuck", [0], frame="block_for_ever")
+
+
+def test_a_program_that_starts_its_ranks_in_an_unknown_way_is_left_alone(run, jobs):
+    outcome = run("starts_the_other_rank_itself", "unseen", launcher=[])
     assert_finished(outcome, jobs)
     assert outcome.log.count("this process is not protected") == 1
 

@@ -493,24 +493,30 @@ def stops_torchrun():
         time.sleep(0.05)  # not an Event, whose lock breaks if the handler raises at the wrong moment
 
 
-def _worker(index, is_protected):
+def _worker(index, calls_init, failure):
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=index, world_size=2)
-    if is_protected:
+    if calls_init:
         hvdsafe.init()
     dist.barrier()
     if index == 1:
-        block_for_ever() if is_protected else time.sleep(LONG)
+        fault(failure)() if failure else compute(LONG)
     dist.barrier()
 
 
-def spawns_its_workers(protection):
-    torch.multiprocessing.spawn(_worker, [protection == "protected"], nprocs=2)
+def spawns_its_workers(method, failure="", calls_init=""):
+    torch.multiprocessing.start_processes(_worker, [calls_init, failure], nprocs=2, start_method=method)
 
 
-def starts_the_other_rank_itself(role="first"):
+def starts_the_other_rank_itself(way, role="first"):
     """As Lightning does without a launcher."""
-    other = subprocess.Popen([sys.executable, *sys.argv[:2], "second"]) if role == "first" else None
+    command = [*(["env"] if way == "unseen" else []), sys.executable, *sys.argv[:3], "second"]
+    other = subprocess.Popen(command) if role == "first" else None
     trainer = Trainer(init_method=f"file://{os.getcwd()}/store", rank=int(other is None), world_size=2)
+    trainer.train()
+    if way == "hangs" and other is not None:
+        block_for_ever()
+    if way == "hangs":  # a rank that waits for its GPU uses a whole core, too
+        threading.Thread(target=compute, args=[1000], daemon=True).start()
     trainer.train()
     if other is not None:
         assert other.wait(60) == 0

@@ -11,8 +11,8 @@ import sys
 import weakref
 from typing import Any, Callable, NamedTuple, cast
 
-from hvdsafe.adapters import hooks, late_hooks, positions
-from hvdsafe.adapters.torch import torch, torch_groups
+from hvdsafe.adapters import hooks, late_hooks, own_count
+from hvdsafe.adapters.torch import torch, torch_groups, torch_optimizers
 from hvdsafe.adapters.torch.torch_groups import C10D, reader
 from hvdsafe.model.frames import file_and_line, is_users
 from hvdsafe.model.state import Doing
@@ -211,7 +211,7 @@ def _describe_backward(_: tuple[Any, ...]) -> Activity | None:
     following = _following
     if following is None or recorder.thread.slot.current.traits & layout.NATIVE:  # activation checkpointing nests them
         return None
-    positions.count_backward_pass()
+    own_count.note_backward_pass()
     is_ddp_step, following.is_ddp_step = following.is_ddp_step, False
     following.in_backward, following.forwarded = following.forwarded, []
     if recorder.facts.groups.is_queued:
@@ -282,6 +282,8 @@ def _hook_collectives() -> None:
         hooks.watch(c10d, "_new_process_group_helper", _describe_new_group, _UNREAD)
     with debug.ignoring(*hooks.MISFITS):  # every way of making a group ends in this
         vars(c10d)["_register_process_group"] = _noting_new_group(c10d._register_process_group)
+    with debug.ignoring(*hooks.MISFITS):  # reports then count backward passes
+        torch_optimizers.follow_all()
     for owner in [found for found in vars(native).values() if isinstance(found, type)]:
         if "_add_ephemeral_timeout" in vars(owner) and not hooks.is_hooked(vars(owner)["_add_ephemeral_timeout"]):
             cast(Any, owner)._add_ephemeral_timeout = _noting_longer_wait(cast(Any, owner)._add_ephemeral_timeout)

@@ -25,7 +25,7 @@ from hvdsafe.votes.channel import World
 NO_STORE = "Its process group has no store for the ranks to meet in. Use the backend nccl or gloo."
 _NOT_ALL_LAUNCHED = (
     "Its process group has more ranks than the launcher has started, and the rest may run without hvdsafe. "
-    "Launch all ranks with torchrun, or call hvdsafe.init() after init_process_group."
+    "Launch all ranks with torchrun, or call hvdsafe.protect() at the top of the program."
 )
 _LONGEST_WAIT_FOR_GLOO = 2.0  # arbitrary; it takes one turn on a core
 _WITHOUT_STORE = ("mpi", "fake")
@@ -150,10 +150,8 @@ def intercept_init(on_init: Callable[[TorchBackend], bool]) -> None:
         if not on_init(TorchBackend(call)):
             call()
 
-    late_hooks.when_defined(C10D, "", "init_process_group", functools.partial(_replace, "init_process_group", init))
-    late_hooks.when_defined(
-        C10D, "", "destroy_process_group", functools.partial(_replace, "destroy_process_group", _destroy)
-    )
+    for name, around in (("init_process_group", init), ("destroy_process_group", _destroy)):
+        late_hooks.when_defined(C10D, "", name, functools.partial(late_hooks.replace_everywhere, name, around))
 
 
 def _destroy(call: functools.partial[Any]) -> None:
@@ -169,18 +167,3 @@ def _destroy(call: functools.partial[Any]) -> None:
     else:
         with torch_groups.reader.lock:
             call()
-
-
-def _replace(name: str, around: Callable[[functools.partial[Any]], None], c10d: Any) -> None:
-    # In every module, since programs and libraries import these functions by name.
-    original = getattr(c10d, name)
-
-    def hook(*arguments: Any, **keywords: Any) -> None:
-        around(functools.partial(original, *arguments, **keywords))
-
-    hooks.mark(hook, original)
-    for module in list(sys.modules.values()):
-        with debug.ignoring(AttributeError):
-            names = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
-            if names.get(name) is original:
-                names[name] = hook

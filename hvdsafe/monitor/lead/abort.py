@@ -24,7 +24,7 @@ from hvdsafe.monitor.lead import finishing
 from hvdsafe.monitor.lead.announcer import Announcer
 from hvdsafe.monitor.lead.inquiry import Inquiry
 from hvdsafe.monitor.lead.output import Output
-from hvdsafe.report import build, headline
+from hvdsafe.report import build, headline, render
 from hvdsafe.rescuing import coordinator, rescuers
 from hvdsafe.util import debug
 from hvdsafe.util.text import pack_ranks
@@ -53,6 +53,7 @@ class AbortProcedure:
         self._status = verdict.status or assignment.options.exit_code
         self._path: str | None = None
         self._is_ours = True  # no other leader, cut off from this one, has claimed the report
+        self._headline = ""
         self._wrap_up_of_other: WrapUp | None = None  # from the report of that leader
         self._rescued: dict[str, object] = {}
         self._errors: list[Exception] = []
@@ -153,6 +154,7 @@ class AbortProcedure:
             return
         limit = FILE_LIMIT + len(self._job.states) / 2000
         self._path = yield from self._pacer.result_of(self._output.save(report), limit)
+        self._headline = render.in_short(report, self._path)
         printing = self._output.print(report, self._path, coordinator.time_limit(self._job))
         sending = self._announcer.verdict(report, self._path, self._job)
         if sending is not None:
@@ -220,7 +222,9 @@ class AbortProcedure:
 
     def _wrap_up(self) -> Steps[None]:
         verdict, seconds = self._refined, self._assignment.options.callback_timeout
-        order = WrapUp(verdict.cause.value, verdict.culprits, headline.summary(verdict), self._path, seconds)
+        order = WrapUp(
+            verdict.cause.value, verdict.culprits, headline.summary(verdict), self._path, seconds, self._headline
+        )
         yield from self._inquiry.wrap_up(self._wrap_up_of_other or order)
 
 

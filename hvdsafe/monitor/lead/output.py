@@ -71,7 +71,8 @@ class Output:
                 return None
             report = store.read_report(folder / store.REPORT)
             path = str(folder / store.REPORT_TEXT)
-            return WrapUp(report["cause"], tuple(report["culprits"]), report["summary"], path, seconds)
+            culprits, headline = tuple(report["culprits"]), render.in_short(report, path)
+            return WrapUp(report["cause"], culprits, report["summary"], path, seconds, headline)
 
         return self._start(read)
 
@@ -154,4 +155,4 @@ def _write(lines: str) -> None:
 
 
 def _line_for_retry(report: Report, path: str | None, seconds_left: float) -> str:
-    return protocol.verdict_line(report["cause"], path, seconds_left) if report["action"] == "abort" else ""
+    return protocol.verdict_line(report, path, seconds_left) if report["action"] == "abort" else ""

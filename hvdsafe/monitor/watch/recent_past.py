@@ -11,6 +11,10 @@ _MARKS = 160  # one for each look at most, so four minutes or more under the def
 _MARKS_FOR_THE_MEDIAN = 32
 
 
+def _step_times(marks: list[tuple[float, int]]) -> list[float]:
+    return [(t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in zip(marks, marks[1:]) if n1 > n0]
+
+
 class RecentPast:
     def __init__(self) -> None:
         self._events: collections.deque[tuple[float, str]] = collections.deque(maxlen=_EVENTS)
@@ -28,9 +32,15 @@ class RecentPast:
             self._marks.append((at, count))
 
     def median_step_time(self) -> float:
-        marks = list(self._marks)[-_MARKS_FOR_THE_MEDIAN:]
-        gaps = sorted((t1 - t0) / (n1 - n0) for (t0, n0), (t1, n1) in zip(marks, marks[1:]) if n1 > n0)
+        gaps = sorted(_step_times(list(self._marks)[-_MARKS_FOR_THE_MEDIAN:]))
         return round(gaps[len(gaps) // 2], 6) if gaps else 0.0
+
+    def step_times_since(self, start: float, fewest: int) -> list[float]:
+        """Returns at least `fewest`, reaching further back if need be. Empty if it has not stepped for that long."""
+        marks = list(self._marks)
+        if len(marks) <= fewest or (marks[0][0] > start and len(marks) < _MARKS):
+            return []
+        return _step_times(marks[-max(sum(at >= start for at, _ in marks), fewest + 1) :])
 
     def as_evidence(self, now: float) -> Evidence:
         """May be called on any thread."""

@@ -278,6 +278,7 @@ class RecordTracker:
         self.pace = pace._replace(
             notes=reading.notes,
             position=reading.position,
+            backward_passes=reading.backward_passes,
             loop=reading.facts.loop,
             retrying=self._failures_in_a_row >= _RETRIES and now - pace.raised_at < 60,
             wait_share=round(pace.wait_share + weight * (waits_for_peers - pace.wait_share), 4),

@@ -25,7 +25,7 @@ class Stall(NamedTuple):
     stepped_at: float  # when the rank last finished anything, on the kernel's monotonic clock
     longest_pause: float  # between two samples
     training_threads: tuple[int, ...]
-    service_threads: tuple[int, ...]
+    ignored: tuple[int, ...]  # threads and children whose work is not the rank's
     traits: int  # of the training thread's activity
     has_python: bool  # the interpreter is still there to ask
 
@@ -63,7 +63,7 @@ class Sampler:
         reports, self._shuffle_reports = self._shuffle_reports, self._sources.count_shuffle_reports()
         training, signals = set(stall.training_threads), self._sources.count_signals()
         awaited_before = set(self._awaited.ids)
-        count = self._counters.count(seconds, set(stall.service_threads), training | awaited_before, may_ask)
+        count = self._counters.count(seconds, set(stall.ignored), training | awaited_before, may_ask)
         was_interrupted = self._sources.count_signals() > self._signals
         if count.is_main_thread_asleep:  # or else a handler may still be running
             self._signals = signals

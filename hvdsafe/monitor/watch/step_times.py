@@ -8,9 +8,10 @@ from collections.abc import Collection, Sequence
 from statistics import median_low
 from typing import Callable
 
-from hvdsafe.model.state import NEVER, Device, Split, Spread
+from hvdsafe.model.state import NEVER, Device, Pace, Split, Spread
 from hvdsafe.monitor.watch.core_use import CoreUse
 from hvdsafe.monitor.watch.procfs import ThreadTime
+from hvdsafe.monitor.watch.recent_past import RecentPast
 from hvdsafe.record.layout import StepTime
 
 _FEWEST_STEPS = 16
@@ -24,6 +25,16 @@ def spread(values: Sequence[float]) -> Spread:
     ordered = sorted(round(value, 5) for value in values)
     margin = max(0, math.floor((len(ordered) - _CERTAINTY * math.sqrt(len(ordered))) / 2))
     return Spread(ordered[margin], median_low(ordered), ordered[-1 - margin])
+
+
+def lone_step(past: RecentPast, now: float, seconds: float, pace: Pace) -> Spread | None:
+    """Returns the time from one step to the next, if the rank has been stepping for `seconds` and still is."""
+    times = past.step_times_since(now - _WINDOW_FACTOR * seconds, _FEWEST_STEPS)
+    return spread(times) if times and now - pace.progress_at <= _longest_pause(seconds, pace.step_time) else None
+
+
+def _longest_pause(seconds: float, step_time: float) -> float:
+    return max(seconds / 2, 4 * step_time)
 
 
 class StepTimes:
@@ -52,7 +63,7 @@ class StepTimes:
             self._gpu_uses.popleft()
         if len(self._steps) < _FEWEST_STEPS or now - self._first_at < seconds:
             return
-        if now - self._steps[-1][0] > max(seconds / 2, 4 * self._steps[-1][1].total):
+        if now - self._steps[-1][0] > _longest_pause(seconds, self._steps[-1][1].total):
             self.split = None
         elif new and now - self._summed_at >= seconds / 12:
             self.split, self._summed_at = self._sum_up(), now

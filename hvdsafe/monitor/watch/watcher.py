@@ -8,7 +8,6 @@ from __future__ import annotations
 import mmap
 import os
 import signal
-import socket
 from concurrent.futures import Future
 from typing import Callable
 
@@ -41,7 +40,7 @@ from hvdsafe.monitor.watch.sampler import SamplerInputs, Stall
 from hvdsafe.monitor.watch.signals import HandledSignals
 from hvdsafe.monitor.watch.stall_watch import StallWatch
 from hvdsafe.monitor.watch.stderr_reader import StderrReader
-from hvdsafe.monitor.watch.step_times import StepTimes
+from hvdsafe.monitor.watch.step_times import StepTimes, lone_step
 from hvdsafe.record import layout
 from hvdsafe.record.reader import Reader
 from hvdsafe.util import debug, threads
@@ -73,7 +72,7 @@ class Watcher:
         sources = SamplerInputs(process, control, self._signals.count, lambda: self.log_scanner.shuffle_reports)
         self.stall_watch = StallWatch(sources, clock)
         self.facts = Facts()
-        self.state = RankState(assignment().rank, socket.gethostname(), process.pid, clock(), Phase.LOADING)
+        self.state = RankState(assignment().rank, launcher.host_name(process.pid), process.pid, clock(), Phase.LOADING)
         self._gpu_fault, self._gpu_fault_checked_at = "", NEVER
         self._gpu_check: Future[None] | None = None
         self._oom_kills = (clock(), count_oom_kills())
@@ -116,13 +115,14 @@ class Watcher:
             tracker.allow_for_server()
         slow_after, services = assignment.options.slow_after, self.facts.service_threads
         self._step_times.update(now, reading.step_times, slow_after, self.gpu.device, services)
+        alone = lone_step(tracker.past, now, slow_after, tracker.pace) if self.facts.may_step_alone else None
         process = self._of_living_process(now, held)
         self.state = before._replace(
             rank=assignment.rank,
             seen_at=now,
             phase=tracker.phase,
             work=tracker.work,
-            pace=tracker.pace._replace(split=self._step_times.split),
+            pace=tracker.pace._replace(split=self._step_times.split, lone_step=alone),
             limit=tracker.limit,
             process=self._of_dead_process(now, process) if sighting.is_dead else process,
             trouble=self._trouble(now),
@@ -220,7 +220,7 @@ class Watcher:
             tracker.stepped_at,
             longest_pause,
             tracker.training_threads,
-            self.facts.service_threads,
+            self.facts.service_threads + self.facts.other_ranks,
             tracker.activity.traits,
             has_python=state.phase is not Phase.FINALIZING,
         )

@@ -73,7 +73,7 @@ class WorkerCounters:
             workers.append(worker._replace(done=worker.done.plus(shared)))
         starters = {child: number for number, task in threads.items() for child in task.children}
         tasks = dict(threads)
-        for number, (kind, family) in self._families(set(filter(None, servers))).items():
+        for number, (kind, family) in self._families(set(filter(None, servers)), ignoring).items():
             with debug.ignoring(OSError):
                 tasks[number] = self._read_family(number, family)
                 worker = self._settle(number, kind, tasks[number], earlier.get(number), seconds)
@@ -108,10 +108,11 @@ class WorkerCounters:
                 self._tasks[number] = task
         return self._tasks, sockets
 
-    def _families(self, servers: Collection[int]) -> dict[int, tuple[Kind, set[int]]]:
+    def _families(self, servers: Collection[int], ignoring: set[int]) -> dict[int, tuple[Kind, set[int]]]:
         """Returns each child and each server, with its descendants."""
         children = processes.children_by_parent()
         families = {pid: (Kind.CHILD, processes.family_of(pid, children)) for pid in children.get(self._pid, ())}
+        families = {pid: found for pid, found in families.items() if found[1].isdisjoint(ignoring)}
         own = {pid for _, family in families.values() for pid in family}
         families.update({pid: (Kind.SERVER, processes.family_of(pid, children)) for pid in set(servers) - own})
         return families

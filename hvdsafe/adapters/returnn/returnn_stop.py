@@ -1,0 +1,74 @@
+"""Stops RETURNN at the stop signal.
+
+RETURNN resumes only from the end of an epoch. So a rank that gets the signal acts as if its data had run out, RETURNN
+ends the epoch on all ranks in its own way, and the job exits once that epoch is saved.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from hvdsafe.adapters.late_hooks import Place
+from hvdsafe.votes import preemption
+from hvdsafe.votes.stop_request import stop_request
+
+
+class _Loader:
+    """Gives at least one batch, without which an epoch has no score."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._until_stopped(iter(self._loader))
+
+    @staticmethod
+    def _until_stopped(batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            yield batch
+            if stop_request.is_made:
+                return
+
+
+def _cut_loader_short(engine: Any) -> None:
+    if stop_request.number and not isinstance(engine._train_dataloader, _Loader):
+        engine._train_dataloader = _Loader(engine._train_dataloader)
+
+
+def _cut_run_short(runner: Any, *_: Any, **__: Any) -> None:
+    if stop_request.is_made and runner._should_train:
+        runner.data_provider.have_more_data = lambda **_: False
+        runner.data_provider.have_reached_end = lambda: True
+
+
+def _before_training(engine: Any) -> None:
+    if preemption.is_agreed():
+        preemption.leave()
+
+
+def _after_torch_epoch(engine: Any) -> None:
+    if preemption.is_agreed() and engine.epoch != engine._final_epoch:
+        if engine.epoch % engine._save_model_epoch_interval and engine.model_filename:
+            engine._save_model()
+            engine._save_optimizer()
+        preemption.leave()
+
+
+def _after_tensorflow_epoch(engine: Any) -> None:
+    if preemption.is_agreed() and engine.epoch != engine.final_epoch:
+        if engine.epoch % engine.save_model_epoch_interval and engine.model_filename:
+            engine.save_model(engine.get_epoch_model_filename())
+        preemption.leave()
+
+
+PLACES = [
+    Place("returnn.tf.engine", "Engine", "train", before=_before_training),
+    Place("returnn.tf.engine", "Runner", "_print_process", after=_cut_run_short),
+    Place("returnn.tf.engine", "Engine", "train_epoch", after=_after_tensorflow_epoch),
+    Place("returnn.torch.engine", "Engine", "train", before=_before_training),
+    Place("returnn.torch.engine", "Engine", "train_epoch", before=_cut_loader_short, after=_after_torch_epoch),
+]

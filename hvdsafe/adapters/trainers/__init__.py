@@ -1,0 +1,1 @@
+"""Libraries that run the training loop on top of PyTorch."""
