@@ -3,7 +3,7 @@ export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 
-.PHONY: setup demo check test test-all test-slow test-mpich test-torch test-torch-slow test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch soak-nccl
+.PHONY: setup demo check test test-all test-slow test-mpich test-torch test-torch-slow test-newest test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks test-schedulers lint bench bench-unattended soak soak-torch soak-nccl
 
 # Most jobs only wait for a limit to pass, so more of them run side by side than there are cores.
 WORKERS ?= 3
@@ -34,13 +34,13 @@ check: lint
 	.venv-check/bin/pytest -n 2 tests/unit
 
 test: setup
-	.venv/bin/pytest -n $(WORKERS) -m "not slow" tests/jobs tests/stacks/test_returnn.py tests/unit tests/dumps
+	.venv/bin/pytest -n $(WORKERS) -m "not slow" tests/jobs tests/stacks/test_returnn.py tests/stacks/test_keras.py tests/unit tests/dumps
 
 test-all: export RESCUE_TRIALS := 8
-test-all: lint test test-slow test-mpich test-torch test-torch-slow test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks
+test-all: lint test test-slow test-mpich test-torch test-torch-slow test-newest test-nccl test-nccl-slow test-horovod-nccl test-dumps test-stacks
 
 test-slow: setup
-	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py
+	.venv/bin/pytest -m slow tests/jobs tests/stacks/test_returnn.py tests/stacks/test_keras.py
 
 .venv-mpich/.ready: setup.cfg
 	@command -v micromamba >/dev/null || { echo "make test-mpich needs micromamba on PATH." >&2; exit 1; }
@@ -64,6 +64,16 @@ test-torch: .venv-torch/.ready
 test-torch-slow: .venv-torch/.ready .venv-mpich/.ready
 	.venv-torch/bin/python -m pytest tests/torchrun -m "not portable"
 	.venv-mpich/bin/python -m pytest tests/torchrun
+
+NEWEST_STACKS := newest free-threaded
+
+$(NEWEST_STACKS:%=.venv-%/.ready): .venv-%/.ready: tools/setup-newest tools/stacks/%.txt setup.cfg
+	tools/setup-newest $*
+	@touch $@
+
+test-newest: $(NEWEST_STACKS:%=.venv-%/.ready)
+	.venv-newest/bin/python -m pytest -n 2 tests/unit tests/torchrun -m "not slow"
+	.venv-free-threaded/bin/python -m pytest -n 2 tests/torchrun -m portable
 
 CUDA_STACKS := cuda cuda-2.14 cuda-2.7
 
@@ -107,7 +117,7 @@ $(STACKS:%=.venv-%/.ready): .venv-%/.ready: .venv-%/.stack setup.cfg $(shell fin
 	tools/install-wheel .venv-$*
 	@touch $@
 
-test-stacks: $(STACKS:%=test-stack-%) test-stack-slow-tf1
+test-stacks: $(STACKS:%=test-stack-%) test-stack-slow-tf1 test-stack-slow-latest
 
 test-stack-%: .venv-%/.ready
 	.venv-$*/bin/python -m pytest -n 2 tests/stacks -m "not slow"
@@ -119,8 +129,9 @@ test-stack-slow-%: .venv-%/.ready
 	tools/setup-schedulers
 	@touch $@
 
-test-schedulers: setup .venv-schedulers/.ready
+test-schedulers: setup .venv-torch/.ready .venv-schedulers/.ready
 	.venv/bin/pytest tests/schedulers
+	.venv-torch/bin/python -m pytest tests/schedulers/test_torchrun.py tests/schedulers/test_kubernetes.py
 
 .venv-peer/.ready:
 	@command -v micromamba >/dev/null || { echo "make bench needs micromamba on PATH." >&2; exit 1; }

@@ -12,7 +12,7 @@ from hvdsafe.launchers import launcher
 from hvdsafe.options import Options, resolve
 from hvdsafe.rank import own_ranks, restarts
 from hvdsafe.rank.endings import note_exit_status
-from hvdsafe.rank.lifecycle import protect_at_once
+from hvdsafe.rank.lifecycle import protect_at_once, protect_from_init
 from hvdsafe.supervisor import start
 from hvdsafe.util import debug
 
@@ -39,7 +39,9 @@ def prepare(words: list[str], launchers_words: list[str]) -> Callable[[], object
     if options.enabled:
         with debug.ignoring(OSError):  # the launcher then ends the job as soon as a rank dies
             start.supervise(options.read_stderr)
-    if protect_at_once():
+    if own_ranks.is_copy():
+        protect_from_init()
+    elif protect_at_once():
         restarts.keep_protected(None if is_module else target)
         own_ranks.follow(["-m", target] if is_module else [os.path.abspath(target)])
     with debug.ignoring(FileNotFoundError):  # Python also does without a working directory that is gone

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,11 +76,31 @@ class AgreedEpochs:
         _warn_once("the data repeats for ever, so only a callback can end the first epoch. Pass steps_per_epoch.")
 
     def enumerate_epochs(self) -> Iterator[tuple[int, AgreedEpochs]]:
-        if self._trains:  # often only rank 0 keeps backups
-            self._initial_epoch = _from_all_ranks("the first epoch", int(self._initial_epoch))[0]
-            self._initial_step = _from_all_ranks("the first step", int(self._initial_step))[0]
+        if self._trains:
+            self._resume_like_rank_0()
         for epoch in self._shard.epochs(self._initial_epoch, self._initial_step):
             yield epoch, self
+
+    def _resume_like_rank_0(self) -> None:
+        """Gives all ranks what BackupAndRestore has done there. Often only that rank keeps backups."""
+        model, optimizer = self._model, self._model.optimizer
+        epochs = _from_all_ranks("the first epoch", int(self._initial_epoch))
+        steps = _from_all_ranks("the first step", int(self._initial_step))
+        self._initial_epoch, self._initial_step = epochs[0], steps[0]
+        has_resumed_alone = len({*zip(epochs, steps)}) > 1
+        is_built = _from_all_ranks("the optimizer", int(getattr(optimizer, "_built", False)))
+        if not (has_resumed_alone or any(is_built)) or not all(_from_all_ranks("the model", int(model.built))):
+            return
+        # Variables that are made inside the step get other names, by which Horovod could not match them.
+        if hasattr(optimizer, "_create_all_weights"):
+            optimizer._create_all_weights(model.trainable_variables)
+        elif not is_built[channel.require("keras").world.rank]:
+            optimizer.build(model.trainable_variables)
+        # Horovod's callback does so only after the first step, which would then mix in the gradients of a fresh model.
+        if has_resumed_alone and "horovod.tensorflow" in sys.modules:
+            own = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+            for index, variable in enumerate([*model.variables, *own]):
+                variable.assign(sys.modules["horovod.tensorflow"].broadcast(variable, 0, f"resumed_{index}"))
 
     def steps(self) -> Iterator[int]:
         step, self._initial_step = self._initial_step, 0

@@ -71,7 +71,7 @@ class Assignment:
     @property
     def unlinked_period(self) -> float:
         """How often a monitor that has not met the others shows itself in the job's folder."""
-        return min(self.options.startup_timeout / 4, 10.0 + self.size / 100)
+        return min(self.options.startup_timeout / 4, min(self.options.warn_after / 2, 10.0) + self.size / 100)
 
 
 CurrentAssignment = Callable[[], Assignment]

@@ -39,7 +39,9 @@ def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
     if problem:
         _step_aside(problem)
         return False
-    session.start(backend)
+    # Monitors that no launcher has numbered cannot see each other, and would take a rank at work for a missing one.
+    is_numbered = launcher.rank_and_size()[1] > 1 and not _trusts_all_ranks
+    session.start(backend, watches_init=is_numbered or session.is_monitored())
     return True
 
 

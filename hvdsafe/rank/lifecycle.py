@@ -125,6 +125,13 @@ def protect_at_once() -> bool:
     return session.is_monitored()
 
 
+def protect_from_init() -> None:
+    """Protects a rank that the program has started itself, from its `init_process_group` on."""
+    resumption.follow_under_retry(is_enabled=True)
+    interception.install()
+    interception.trust_all_ranks()
+
+
 def shutdown() -> None:
     """Calls `hvd.shutdown()` under the monitor's limits. MPI and process groups stay up. It also runs at exit."""
     session.shut_down()

@@ -25,12 +25,15 @@ _COPY_VARIABLE = "_HVDSAFE_IS_COPY"
 _RUN_AS_COPY = [*spawn.module_words("hvdsafe", first=f"import os; os.environ['{_COPY_VARIABLE}'] = '1'; "), "run"]
 
 
+def is_copy() -> bool:
+    """Returns whether the program has started this process. Only the first call tells."""
+    return bool(os.environ.pop(_COPY_VARIABLE, ""))
+
+
 def follow(program: list[str]) -> None:
     """`program` is the script's whole path, or "-m" and the module."""
     late_hooks.when_defined(_SPAWN, "", "start_processes", _hook_workers)
-    if os.environ.pop(_COPY_VARIABLE, ""):
-        interception.trust_all_ranks()
-    elif launcher.rank_and_size()[1] == 1:  # the copy of a launcher's rank would take that rank's number
+    if launcher.rank_and_size()[1] == 1:  # the copy of a launcher's rank would take that rank's number
         _hook_copies(program)
 
 
@@ -59,7 +62,7 @@ def _hook_workers(module: Any) -> None:
 
 
 def _work(function: Callable[..., object], *arguments: object) -> None:
-    lifecycle.protect()
+    lifecycle.protect_from_init()
     try:
         function(*arguments)
     except Exception as error:

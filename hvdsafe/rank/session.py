@@ -58,7 +58,7 @@ class Session(endings.Listener):
         self._channel: Channel | None = None  # while that is up
         self._unclosed: Channel | None = None
         self._stop_signal = StopSignal()
-        self._has_shut_down = self._has_failed_to_protect = False
+        self._has_shut_down = self._has_failed_to_protect = self._is_start_put_off = False
 
     @property
     def is_up(self) -> bool:
@@ -87,7 +87,7 @@ class Session(endings.Listener):
         if self._protection is not None:
             self.protect()
 
-    def protect(self) -> None:
+    def protect(self, may_start: bool = True) -> None:
         """Starts, stops or adjusts protection, to suit the options as they are now."""
         given = resolve(self._arguments, returnn_config.find_config() if self._config is None else self._config)
         if self._has_shut_down:
@@ -98,7 +98,8 @@ class Session(endings.Listener):
         }
         self._given = given
         self._apply_options()
-        if self.options.enabled and self._protection is None and not self.is_up:
+        self._is_start_put_off = not may_start
+        if may_start:
             self._start_protection()
 
     def _apply_options(self) -> None:
@@ -113,6 +114,8 @@ class Session(endings.Listener):
             self._protection.configure(self._settings())
 
     def _start_protection(self) -> None:
+        if not self.options.enabled or self._protection is not None or self.is_up:
+            return
         try:
             self._protection = Protection(self._settings(), self._owner, lambda: self._backend)
         except OSError as error:
@@ -153,12 +156,13 @@ class Session(endings.Listener):
 
     # The backend.
 
-    def start(self, backend: Backend) -> None:
+    def start(self, backend: Backend, watches_init: bool = True) -> None:
+        """Without `watches_init`, the monitor starts only once all ranks have arrived."""
         if self._backend is not None and self._backend.gives_way and type(backend) is not type(self._backend):
             self.shut_down()
         if self._has_shut_down:
             self._await_all_ranks(backend)
-        self.protect()
+        self.protect(may_start=watches_init)
         self._stop_signal.listen(self.options.stop_signal)
         if self._backend is not None and self.is_up:
             if type(backend) is not type(self._backend):
@@ -207,6 +211,9 @@ class Session(endings.Listener):
         meeting = Meeting(rank, size, exchange, self._given)
         self._settled = meeting.settle_options()
         self._apply_options()
+        if self._is_start_put_off:
+            self._start_protection()
+            recorder.note_facts(phase=Phase.INIT, is_init_optional=False)
         with debug.ignoring(UsageError):  # on another thread
             self._stop_signal.listen(self.options.stop_signal)
         if self.options.enabled and size > MAX_RANKS:

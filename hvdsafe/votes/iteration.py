@@ -262,7 +262,7 @@ class _Source:
     def put_back(self, batch: Any) -> None:
         """Keeps the unused batches for the next loop, if that will go on where this one has ended."""
         unused = [*(() if batch is _END else [batch]), *self._ahead]
-        if unused and not self.is_over and leftovers.only_goes_forward(self._batches, self._iterator):
+        if unused and leftovers.only_goes_forward(self._batches, self._iterator):
             leftovers.keep(self._iterator, unused)
         self._iterator = None
         leftovers.forget_abandoned()

@@ -65,6 +65,9 @@ class Hosts:
         self._made.append(self._prefix + name)
         return self._made[-1]
 
+    def namespace_of(self, host):
+        return self._prefix + host
+
     def remove(self):
         for namespace in self._made:
             ip("netns", "delete", namespace)

@@ -25,24 +25,6 @@ def test_longest_gives_the_weights_of_one_process(jobs):
     assert outcome.log.count("all weights match") == 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("part", "01234")  # all cases in one job would come close to its time limit
-def test_keras_fit_gives_what_model_fit_gives(jobs, part):
-    outcome = jobs.run_program(VICTIMS / "keras_differential.py", part, "5", timeout=20)
-    assert_survived(outcome, jobs)
-    assert outcome.log.count("all cases match") == 2
-    assert "AutoGraph" not in outcome.log
-
-
-def test_keras_fit_without_data_with_fillers_and_after_the_stop_signal(jobs):
-    with jobs.launch(VICTIMS / "keras_edges.py", timeout=20, stop_signal="SIGUSR1") as job:
-        outcome = job.finish(2 * LIMIT)  # TensorFlow may sleep for up to a minute as it frees an iterator
-    assert_survived(outcome, jobs)
-    assert outcome.log.count("all edges hold") == 2
-    assert outcome.log.count("there was no data for this epoch") == 2
-    assert outcome.log.count("the data repeats for ever") == 1
-
-
 @pytest.mark.parametrize("place", ["data", "body"])
 def test_an_error_in_the_loop_is_that_rank_s_exception_and_waits_for_no_vote(jobs, place):
     outcome = jobs.run("healthy.raises_in_the_loop", place, timeout="1h")

@@ -1,4 +1,4 @@
-"""Submits a recipe of docs/clusters.md, as it stands there, and finds out how it ended."""
+"""Submits a recipe of the manual, as it stands there, and finds out how it ended."""
 
 import contextlib
 import re
@@ -16,8 +16,8 @@ TRAIN = ROOT / "tests/schedulers/train.py"
 
 
 def recipe(heading):
-    page = (ROOT / "docs/clusters.md").read_text()
-    return re.search(rf"(?ms)^#+ {heading}\n.*?^```bash\n(.*?)^```", page)[1]
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("slurm", "sge", "kubernetes"))
+    return re.search(rf"(?ms)^#+ {heading}\n.*?^```\w+\n(.*?)^```", pages)[1]
 
 
 class BatchJob:

@@ -11,7 +11,7 @@ from hvdsafe.util.processes import kill_all
 from tests.jobs.harness import ROOT
 
 PACKAGES = ROOT / ".venv-schedulers"
-HOSTS = ("a", "b")
+HOSTS = ("a", "b", "c")
 
 # This shell is process 1, so the kernel ends the cluster with it, even if the tests are killed.
 BOOT = f"""
@@ -48,7 +48,7 @@ class Machine:
         self._daemons = []
 
     def __enter__(self):
-        lines = ["127.0.0.1 localhost", *(f"{address_of(host)} {host}" for host in HOSTS)]
+        lines = ["127.0.0.1 localhost", *(f"{address_of(host)} {host} {host}-eth" for host in HOSTS)]
         (self.folder / "hosts").write_text("\n".join(lines) + "\n")
         namespaces = ["unshare", "--net", "--uts", "--ipc", "--mount", "--pid", "--fork", "--mount-proc"]
         self._boot = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Slurm with two nodes, both on one Machine."""
+"""Slurm with three nodes, all on one Machine."""
 
 import re
 
@@ -25,14 +25,16 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=a Port=6818 CPUs=2
 NodeName=b Port=6819 CPUs=2
+NodeName=c Port=6820 CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 """
 
 
 class Slurm:
-    heading = "Slurm"
+    heading = "srun"
 
-    def __init__(self, machine):
+    def __init__(self, machine, suffix=""):
+        """With a `suffix`, the hosts' own names differ from those of the nodes."""
         self.machine, folder = machine, machine.folder
         (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
         machine.environment["SLURM_CONF"] = str(folder / "slurm.conf")
@@ -43,7 +45,7 @@ class Slurm:
         wait_until((folder / "munge.socket").exists, machine.logs)
         machine.start_daemon("slurmctld", "-D")
         for host in HOSTS:
-            machine.start_daemon("slurmd", "-D", "-N", host, host=host)
+            machine.start_daemon("slurmd", "-D", "-N", host, host=host + suffix)
         wait_until(lambda: machine.call("sinfo", "-Nho", "%t").stdout.split() == ["idle"] * len(HOSTS), machine.logs)
 
     def submit(self, script, words, env):
@@ -70,6 +72,9 @@ class Slurm:
     def announce_end(self, job):
         """Slurm looks at time limits twice a minute."""
         self.machine.run("scontrol", "update", f"JobId={job}", "TimeLimit=5")
+
+    def lift_time_limit(self, job):
+        self.machine.run("scontrol", "update", f"JobId={job}", "TimeLimit=60")
 
     def cancel(self, job):
         self.machine.call("scancel", job)

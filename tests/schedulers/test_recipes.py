@@ -1,4 +1,4 @@
-"""The recipes of docs/clusters.md on real schedulers."""
+"""The recipes for MPI of docs/slurm.md and docs/sge.md on real schedulers."""
 
 import re
 import time
@@ -11,7 +11,7 @@ from tests.schedulers.batch_job import TIMEOUT, BatchJob, recipe
 
 only_slurm = pytest.mark.parametrize("cluster", ["slurm"], indirect=True)
 only_sge = pytest.mark.parametrize("cluster", ["sge"], indirect=True)
-RANK, LAUNCHER = r"\S*python train.py", r"(?s)\S*(prterun|mpirun) .*"
+RANK, LAUNCHER = r"\S*python\S* \S*hvdsafe run train.py", r"(?s)\S*(prterun|mpirun) .*"
 ON_TWO_NODES = ["--nodes=2"]
 
 
@@ -108,7 +108,7 @@ def test_the_warning_of_the_end_lets_all_ranks_save_the_same_step(cluster, jobs)
 
 @only_slurm
 def test_the_warning_reaches_the_ranks_through_mpirun(cluster, jobs):
-    with BatchJob(cluster, jobs, recipe("mpirun inside Slurm"), ON_TWO_NODES) as job:
+    with BatchJob(cluster, jobs, recipe("mpirun"), ON_TWO_NODES) as job:
         job.wait_for_log("ready", 2)
         cluster.announce_end(job.id)
         assert_saved_on_request(job.finish(), jobs)
@@ -151,7 +151,7 @@ def test_a_hang_before_init_on_another_node_gets_one_report(cluster, jobs, launc
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_a_hang_on_another_node_is_requeued(cluster, jobs, launcher):
     jobs.touch("hang-once")
-    with BatchJob(cluster, jobs, recipe("Slurm").replace("srun", launcher), ON_TWO_NODES) as job:
+    with BatchJob(cluster, jobs, recipe("srun").replace("srun", launcher), ON_TWO_NODES) as job:
         job.wait_for_log("ready", 4)
         jobs.touch("stop")
         outcome = job.finish()

@@ -7,6 +7,7 @@ import pytest
 
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived, stacks_of, without_ptrace
 from tests.simulator import build
+from tests.stacks.returnn_recipe import assert_gets_through_a_hang, assert_stops_and_resumes
 from tests.stacks.versions import RETURNN
 
 pytestmark = pytest.mark.skipif(not RETURNN, reason="this stack has no RETURNN")
@@ -47,14 +48,32 @@ HANGING_LOADER = """
 import os, threading
 from returnn.datasets.generating import Task12AXDataset
 
-healthy = Task12AXDataset.generate_seq
+healthy, is_first_attempt = Task12AXDataset.generate_seq, os.environ.get("HVDSAFE_ATTEMPT", "1") == "1"
 
 def generate_seq(self, seq_idx):
-    if os.environ["OMPI_COMM_WORLD_RANK"] == "1" and (self.epoch, seq_idx) == (2, 100):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1" and (self.epoch, seq_idx) == (2, 100) and is_first_attempt:
         threading.Event().wait()
     return healthy(self, seq_idx)
 
 Task12AXDataset.generate_seq = generate_seq
+"""
+IN_EACH_STEP = """
+import os, signal, time
+import tensorflow as tf
+
+def in_each_step(step):
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+        {on_rank_1}
+    time.sleep(0.02)
+    return step
+
+def calling_python(self, source, **_):
+    with tf.control_dependencies([tf.compat.v1.py_func(in_each_step, [self.network.global_train_step], tf.int64)]):
+        return tf.identity(source(0))
+
+network["python"] = {{"class": "eval", "from": "conv", "eval": calling_python}}
+network["output"]["from"] = "python"
+horovod_param_sync_time_diff = {seconds}
 """
 
 
@@ -70,6 +89,28 @@ def test_an_error_that_returnn_catches_is_an_exception(jobs):
 
 def test_a_wait_for_returnn_s_loader_is_an_input_stall(jobs):
     assert_ended(run_with(jobs, HANGING_LOADER), "input_stall", [1])
+
+
+def test_the_recipe_gets_through_a_hang(jobs):
+    assert_gets_through_a_hang(jobs, CONFIG + HANGING_LOADER, "mpirun")
+
+
+def test_the_stop_signal_ends_the_epoch_and_saves_it(jobs):
+    signals = IN_EACH_STEP.format(on_rank_1="step == 3 and os.kill(os.getpid(), signal.SIGUSR1)", seconds=0.01)
+    assert_stops_and_resumes(jobs, CONFIG + signals, "mpirun")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("delay", "named"), [(0.06, [[1]]), (0, [])])
+def test_a_rank_that_takes_fewer_steps_between_two_averages_is_slow(jobs, delay, named):
+    addition = IN_EACH_STEP.format(on_rank_1=f"time.sleep({delay})", seconds=3.0)
+    (jobs.folder / "my.config").write_text(f'{CONFIG}{addition}train["num_seqs"], num_epochs = 8000, 1\n')
+    settings = {"timeout": "1m", "warn_after": 6, "notify_command": "cat >> told"}
+    outcome = jobs.run_program("-m", "hvdsafe", "run", "-m", "returnn", "my.config", **settings)
+    told = [json.loads(line) for line in (jobs.folder / "told").read_text().splitlines()]
+    assert (outcome.status, outcome.survivors) == (0, []), outcome.log
+    assert [event["ranks"] for event in told if event["event"] == "slow"] == named, outcome.log
+    assert ("as many steps as the others" in outcome.log) == bool(named)
 
 
 @pytest.fixture(scope="module")

@@ -4,18 +4,28 @@ import pytest
 
 from hvdsafe.drill.launch import local_torchrun
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived
+from tests.stacks.returnn_recipe import assert_gets_through_a_hang, assert_stops_and_resumes
 from tests.stacks.versions import RETURNN
 
 pytestmark = pytest.mark.skipif(not RETURNN, reason="this environment has no RETURNN")
 CONFIG = (ROOT / "examples/returnn-torch.config").read_text()
 HANG = """
 import os, threading
-healthy_step = train_step
+healthy_step, is_first_attempt = train_step, os.environ.get("HVDSAFE_ATTEMPT", "1") == "1"
 
 def train_step(**arguments):
     context = rf.get_run_ctx()
-    if os.environ["RANK"] == "1" and context.epoch == 2 and context.step % 10 == 3:
+    if os.environ["RANK"] == "1" and context.epoch == 2 and context.step % 10 == 3 and is_first_attempt:
         threading.Event().wait()
+    healthy_step(**arguments)
+"""
+STOP = """
+import os, signal
+healthy_step = train_step
+
+def train_step(**arguments):
+    if os.environ["RANK"] == "1" and (rf.get_run_ctx().epoch, rf.get_run_ctx().step) == (1, 3):
+        os.kill(os.getpid(), signal.SIGUSR1)
     healthy_step(**arguments)
 """
 
@@ -51,3 +61,12 @@ def test_the_scores_are_those_without_hvdsafe(jobs):
         assert_survived(outcome, jobs) if protection else assert_finished(outcome, jobs)
         scores.append([line for line in (jobs.folder / name / "scores").read_text().splitlines() if "_loss_" in line])
     assert scores[0] == scores[1] and len(scores[0]) == 4
+
+
+def test_the_recipe_gets_through_a_hang(jobs):
+    assert_gets_through_a_hang(jobs, CONFIG + HANG, "torchrun")
+
+
+@pytest.mark.portable
+def test_the_stop_signal_ends_the_epoch_and_saves_it(jobs):
+    assert_stops_and_resumes(jobs, CONFIG + STOP, "torchrun")

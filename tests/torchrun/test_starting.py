@@ -106,9 +106,16 @@ def test_hvdsafe_run_protects_the_workers_of_torch_multiprocessing(run, method, 
 
 @pytest.mark.parametrize("program", [("spawns_its_workers", "fork"), ("starts_the_other_rank_itself", "healthy")])
 def test_a_healthy_program_that_is_its_own_launcher_survives(run, jobs, program):
-    outcome = run(*program, launcher=[])
+    outcome = run(*program, launcher=[], startup_timeout=3, warn_after=2)
     assert_survived(outcome, jobs)
     assert "hvdsafe:" not in outcome.log
+
+
+@pytest.mark.portable
+def test_a_build_on_one_rank_before_init_is_work(run, jobs):
+    outcome = run("builds_before_init", timeout="1m", warn_after=4)
+    assert_survived(outcome, jobs)
+    assert "hvdsafe:" not in outcome.log, outcome.log
 
 
 def test_a_rank_s_child_that_is_another_rank_is_no_sign_of_its_life(run):

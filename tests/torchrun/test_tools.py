@@ -51,3 +51,10 @@ def test_finished_waits_for_the_ranks_that_outlive_rank_0(run, jobs, fault, kind
     outcome = run(*program, bare=not fault, ranks=3, timeout=30, exit_timeout=3, notify_command="cat >> told")
     told = [json.loads(line)["event"] for line in (jobs.folder / "told").read_text().splitlines()]
     assert told == [kind] and (outcome.status == 0) == (kind == "finished"), outcome.log
+
+
+def test_doctor_warns_of_a_release_that_is_newer_than_any_tested(jobs):
+    (jobs.folder / "deepspeed-9.0.dist-info").mkdir()
+    (jobs.folder / "deepspeed-9.0.dist-info/METADATA").write_text("Name: deepspeed\nVersion: 9.0\n")
+    result = jobs.command("doctor", "--backend=torch")
+    assert result.returncode == 0 and "warning versions deepspeed 9.0 is newer than" in result.stdout, result

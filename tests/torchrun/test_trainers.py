@@ -9,14 +9,14 @@ import socket
 import pytest
 
 from hvdsafe.drill.launch import local_torchrun
-from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_finished, assert_survived, ranks, wait_for_log
+from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, ranks, wait_for_log
 from tests.stacks.versions import TORCH, version_of
 
 PROGRAM = ROOT / "tests/victims/trainers.py"
 LINE = PROGRAM.read_text().splitlines().index("        time.sleep(9999)  # the hang") + 1
 TORCHRUN = " ".join(local_torchrun(2)[1:-1])
 ACCELERATE = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
-DEEPSPEED = "-m deepspeed.launcher.runner --num_gpus 2 --master_port {port} --bind_cores_to_rank"
+DEEPSPEED = "-m deepspeed.launcher.runner --num_gpus 2 --master_port {port}"
 RUN = "-m hvdsafe run"
 
 
@@ -55,14 +55,15 @@ def finish(*arguments, **settings):
 
 
 def result_of(outcome):
-    (result,) = re.findall(r"result: \S+", outcome.log)
-    return result
+    results = re.findall(r"result: \S+", outcome.log)
+    assert len(results) == 1, outcome.log
+    return results[0]
 
 
 @pytest.mark.parametrize(("launcher", "program", "position", "status"), CASES)
 def test_a_healthy_job_has_the_same_weights(jobs, launcher, program, position, status):
+    # Its status is not checked: without hvdsafe, PyTorch often aborts a process that ends while Gloo still works.
     plain = finish(jobs, launcher, program, protection="")
-    assert_finished(plain, jobs)
     shutil.rmtree(jobs.folder / "out", ignore_errors=True)
     protected = finish(jobs, launcher, program)
     assert_survived(protected, jobs)

@@ -185,3 +185,13 @@ def test_a_bad_secret_is_refused_without_being_quoted(given):
 )
 def test_the_metrics_port_is_on_loopback_unless_an_address_is_given(typed, address):
     assert resolve({"metrics_port": typed}, environ={}) == {"metrics_port": address}
+
+
+@pytest.mark.parametrize(("port", "expected"), [("tcp://10.0.0.7:9400", False), ("9400", True)])
+def test_the_variables_of_a_kubernetes_service_are_no_options(port, expected):
+    names = ["SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT_9400_TCP", "PORT_9400_TCP_PROTO"]
+    environ = {f"{service}_{name}": "1" for service in ("HVDSAFE", "HVDSAFE_METRICS") for name in names}
+    environ.update(HVDSAFE_PORT="tcp://10.0.0.8:80", HVDSAFE_METRICS_PORT=port)
+    assert ("metrics_port" in resolve({}, environ=environ)) == expected
+    with pytest.raises(OptionError, match="Did you mean"):
+        resolve({}, environ={**environ, "HVDSAFE_TIMOUT": "5"})

@@ -1,5 +1,6 @@
 """What `hvdsafe retry` decides: the causes, progress, pauses, and the history."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -62,8 +63,29 @@ def test_the_pause_grows_until_the_job_advances():
 
 
 def test_the_worst_host_comes_first():
-    records = [failed("unreachable", "lost"), *(failed("stuck", host) for host in ("twice", "twice", "old", "new"))]
+    records = [failed("unreachable", "lost"), *(failed("gpu_hang", host) for host in ("twice", "twice", "old", "new"))]
+    records = [dataclasses.replace(record, points_to_hosts=True) for record in records]
     assert command.blamed_hosts(records) == ["lost", "twice", "new", "old"]
+
+
+def test_a_host_is_left_out_for_the_program_s_fault_only_the_second_time():
+    assert command.blamed_hosts([failed("stuck", host) for host in ("once", "twice", "twice")]) == ["twice"]
+
+
+@pytest.mark.parametrize(
+    ("cause", "gpu", "points_to_host"),
+    [
+        ("gpu_hang", None, True),
+        ("unreachable", None, True),
+        ("stuck", None, False),
+        ("gpu_error", {"xids": [[13, "an error of the program"]]}, False),
+        ("gpu_error", {"xids": [[48, "an error of the memory"]]}, True),
+        ("crash", {"lost": True}, True),
+    ],
+)
+def test_which_reports_point_to_the_host(cause, gpu, points_to_host):
+    report = {"cause": cause, "culprits": [1], "ranks": [{"rank": 0, "gpu": {"lost": True}}, {"rank": 1, "gpu": gpu}]}
+    assert restart_causes.points_to_hosts(report) == points_to_host
 
 
 @pytest.mark.parametrize(

@@ -493,13 +493,22 @@ def stops_torchrun():
         time.sleep(0.05)  # not an Event, whose lock breaks if the handler raises at the wrong moment
 
 
+def builds_before_init():
+    """As DeepSpeed does, on whichever rank gets its lock."""
+    if rank == 1:
+        subprocess.run([sys.executable, "-c", f"from hvdsafe.drill.faults import compute; compute({3 * LONG})"])
+    Trainer().train()
+
+
 def _worker(index, calls_init, failure):
+    if index == 1 and not failure:
+        compute(LONG)
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=index, world_size=2)
     if calls_init:
         hvdsafe.init()
     dist.barrier()
     if index == 1:
-        fault(failure)() if failure else compute(LONG)
+        fault(failure)() if failure else compute(1)
     dist.barrier()
 
 
@@ -517,6 +526,7 @@ def starts_the_other_rank_itself(way, role="first"):
         block_for_ever()
     if way == "hangs":  # a rank that waits for its GPU uses a whole core, too
         threading.Thread(target=compute, args=[1000], daemon=True).start()
+    dist.barrier()
     trainer.train()
     if other is not None:
         assert other.wait(60) == 0

@@ -1,5 +1,6 @@
-"""Programs for libraries on top of PyTorch. None knows of hvdsafe. A file `hang` makes rank 1 hang once, in step 25."""
+"""Programs for libraries on top of PyTorch. Each file `hang*` makes rank 1 hang once, in step 25."""
 
+import glob
 import os
 import sys
 import time
@@ -13,8 +14,8 @@ STEPS = 40
 
 
 def hang_if_due(step):
-    if dist.get_rank() == 1 and step == HANGS_AT and os.path.exists("hang"):
-        os.remove("hang")
+    if dist.get_rank() == 1 and step == HANGS_AT and glob.glob("hang*"):
+        os.remove(glob.glob("hang*")[0])
         time.sleep(9999)  # the hang
     while step == HANGS_AT and os.path.exists("linger"):
         tell("lingering")

@@ -47,6 +47,23 @@ def check_lockstep(draw):
     assert world.allgather(loop.epoch) == [loop.epoch] * size
 
 
+def check_multiples(draw):
+    lengths, until = [draw.randrange(12) for _ in range(size)], draw.choice(["shortest", "longest"])
+    multiple, who, when = draw.randrange(2, 5), draw.randrange(2 * size), draw.randrange(1, 8)
+    expected = min(lengths) // multiple if until == "shortest" else -(-max(lengths) // multiple)
+    expected = multiple * (min(expected, -(-when // multiple)) if who < size else expected)
+    batches = iter(range(lengths[rank]))
+    loop, seen = hvdsafe.iterate(batches, until=until, multiple_of=multiple), []
+    for batch in loop:
+        seen.append(batch)
+        if (who, when) == (rank, len(seen)):
+            loop.stop()
+    assert seen == [index if index < lengths[rank] else None for index in range(expected)]
+    assert loop.epoch.batches == {member: min(length, expected) for member, length in enumerate(lengths)}
+    rest = [batch for batch in hvdsafe.iterate(batches, until="longest") if batch is not None]
+    assert rest == list(range(expected, lengths[rank]))
+
+
 def check_periodic(draw):
     lengths, until = [draw.randrange(12) for _ in range(size)], draw.choice(["shortest", "longest"])
     every, leaver, syncs = draw.choice([1, 3, 5, "0.01ms", "1h"]), draw.randrange(3 * size), []
@@ -89,7 +106,7 @@ def check_votes_from_a_tf_data_thread():
 
 
 for seed in range(150):
-    for check in (check_lockstep, check_periodic, check_votes):
+    for check in (check_lockstep, check_multiples, check_periodic, check_votes):
         check(random.Random(seed))
 check_votes_from_a_tf_data_thread()
 print("all cases hold", flush=True)

@@ -15,28 +15,27 @@ from hvdsafe.votes.stop_request import stop_request
 
 
 class _Loader:
-    """Gives at least one batch, without which an epoch has no score."""
+    """Stands in for the engine's loader until that is asked for the epoch's batches."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._loader = engine, engine._train_dataloader
 
     def __iter__(self) -> Iterator[Any]:
-        return self._until_stopped(iter(self._loader))
+        self._engine._train_dataloader = self._loader
+        return _until_stopped(iter(self._loader))
 
-    @staticmethod
-    def _until_stopped(batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            yield batch
-            if stop_request.is_made:
-                return
+
+def _until_stopped(batches: Iterator[Any]) -> Iterator[Any]:
+    """Gives at least one batch, without which an epoch has no score."""
+    for batch in batches:
+        yield batch
+        if stop_request.is_made:
+            return
 
 
 def _cut_loader_short(engine: Any) -> None:
-    if stop_request.number and not isinstance(engine._train_dataloader, _Loader):
-        engine._train_dataloader = _Loader(engine._train_dataloader)
+    if stop_request.number:
+        engine._train_dataloader = _Loader(engine)
 
 
 def _cut_run_short(runner: Any, *_: Any, **__: Any) -> None:

@@ -43,6 +43,7 @@ class Adviser:
         self._began_at = pacer.now()
         self._warned_at_quiet = 0.0  # how long the job had been quiet at the last warning of this stall
         self._owes_suspect = self._has_told_of_sparing = False
+        self._next_stall_at = -math.inf
         self.is_told_to_end = False  # by `hvdsafe abort`
         self._spells = SlowSpells()
         self._said: set[warnings.Notice] = set()
@@ -65,8 +66,12 @@ class Adviser:
                 yield from self._pacer.result_of(self._output.say(notice))
 
     def _warn_of_stall(self, own: Job) -> Steps[None]:
-        quiet = self._warned_at_quiet = deadlines.quiet_for(own)
         job, evidence = yield from self._with_other_ranks(own)
+        quiet, warn_after = deadlines.quiet_for(job), self._assignment().options.warn_after
+        if quiet < warn_after:  # before the monitors have met, only the files show that another rank is at work
+            self._next_stall_at = own.now + warn_after - quiet
+            return
+        self._warned_at_quiet = deadlines.quiet_for(own)
         evidence.update((yield from self._inquiry.glance()))
         verdict = by_stacks(warnings.suspicion(job), job, evidence)
         evidence = yield from self._inquiry.look_closer(evidence, verdict.named[:1])
@@ -130,6 +135,8 @@ class Adviser:
         return () if self._spells.current is None else self._spells.current.ranks
 
     def _stall_is_due(self, job: Job) -> bool:
+        if job.now < self._next_stall_at:
+            return False
         if self._has_told_of_sparing and any(map(job.spins, job.present)):
             return False  # a native computation counts as life only at each examination
         quiet = deadlines.quiet_for(job)

@@ -1,0 +1,43 @@
+"""Runs the config entries and the commands of docs/returnn.md as they stand there, on either back end."""
+
+import re
+import shlex
+
+from tests.jobs.harness import LIMIT, ROOT
+from tests.jobs.receiver import Receiver
+
+PAGE = (ROOT / "docs/returnn.md").read_text()
+ENTRIES = re.search(r"(?ms)^```python\n(.*?)^```", PAGE)[1]
+PLACEHOLDER = "https://chat.example/hooks/YOUR-TOKEN"
+
+
+def run(jobs, config, launcher):
+    """Returns the outcome, and the events that the receiver has got."""
+    command = re.search(rf"(?m)^hvdsafe (retry -- {launcher} .*)", PAGE)[1].replace(" 4 ", " 2 ").replace("=4", "=2")
+    with Receiver() as receiver:
+        entries = ENTRIES.replace(PLACEHOLDER, receiver.url()).replace('"10m"', '"5s"')
+        (jobs.folder / "my.config").write_text(f'{config}\nlog = ["./returnn.log"]\n{entries}')
+        with jobs.launch("-m", "hvdsafe", *shlex.split(command), launcher=[], timeout=None) as job:
+            outcome = job.finish(2 * LIMIT)
+    assert outcome.survivors == [], outcome.log
+    return outcome, receiver.kinds()
+
+
+def assert_gets_through_a_hang(jobs, config, launcher):
+    outcome, events = run(jobs, config, launcher)
+    assert (outcome.status, events) == (0, ["abort", "restart", "finished"]), outcome.log
+    assert [report["culprits"] for report in outcome.reports] == [[1]], outcome.log
+    assert re.search(r"(?i)start(ing)? training at epoch 2", outcome.log), outcome.log
+    logs = [path.read_text() for path in jobs.folder.glob("returnn.*log")]
+    assert len(logs) == 2 and all(log.count("hvdsafe: ending the job. Rank 1") == 1 for log in logs), logs
+
+
+def assert_stops_and_resumes(jobs, config, launcher):
+    """Rank 1 gets the signal in the first epoch, which the config would not save."""
+    outcome, events = run(jobs, f"{config}\nsave_interval = 5\n", launcher)
+    assert (outcome.status, outcome.reports, events) == (138, [], []), outcome.log
+    assert outcome.log.count("hvdsafe:") == 1 and "stopping for the stop_signal" in outcome.log, outcome.log
+    assert int(re.search(r"(?:Trained|train epoch 1, finished after) (\d+) steps", outcome.log)[1]) < 8, outcome.log
+    outcome, events = run(jobs, config, launcher)
+    assert (outcome.status, events) == (0, ["finished"]), outcome.log
+    assert re.search(r"(?i)start(ing)? training at epoch 2", outcome.log), outcome.log
