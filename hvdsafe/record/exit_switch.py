@@ -20,6 +20,8 @@ from hvdsafe.util.descriptors import OwnedDescriptors
 
 _SIGEV_NONE, _SIGEV_THREAD = 1, 2
 _ORDER = struct.Struct("Qii")  # the fields from `argument` to `notify`
+# struct aioinit with glibc's defaults, except that no thread idles. A forked child would count on one that it lacks.
+_THREAD_SETTINGS = struct.pack("8i", 20, 64, 0, 0, 0, 0, -1, 0)
 
 
 class _Request(ctypes.Structure):
@@ -59,6 +61,7 @@ class ExitSwitch:
         request.descriptor, request.buffer, request.length = reader, address + _Request.argument.offset, _ORDER.size
         request.notify, request.function = _SIGEV_NONE, ctypes.cast(libc._exit, c_void_p)
         self._request, self._aio = c_void_p(address), ctypes.CDLL("librt.so.1")
+        self._aio.aio_init(_THREAD_SETTINGS)
         if self._aio.aio_read(self._request) == 0:
             self.writer = writer
 

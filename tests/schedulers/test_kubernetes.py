@@ -92,7 +92,7 @@ def test_an_mpijob_starts_again_after_a_hang(hosts, hang, status):
             shutil.copy(ROOT / "tests/schedulers/train.py", pod.folder)
         for pod in (first, second):
             os.mkfifo(pod.folder / "commands")
-            pod.start(["sh", "-c", "while read _ < commands; do sh command & done"])
+            pod.start(["sh", "-c", "while read _; do sh command & done <> commands"])
         agent.write_text(EXEC.format(folder=hosts.folder))
         agent.chmod(0o755)
         launcher.start()

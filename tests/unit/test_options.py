@@ -193,5 +193,5 @@ def test_the_variables_of_a_kubernetes_service_are_no_options(port, expected):
     environ = {f"{service}_{name}": "1" for service in ("HVDSAFE", "HVDSAFE_METRICS") for name in names}
     environ.update(HVDSAFE_PORT="tcp://10.0.0.8:80", HVDSAFE_METRICS_PORT=port)
     assert ("metrics_port" in resolve({}, environ=environ)) == expected
-    with pytest.raises(OptionError, match="Did you mean"):
+    with pytest.raises(hvdsafe.OptionError, match="Did you mean"):
         resolve({}, environ={**environ, "HVDSAFE_TIMOUT": "5"})

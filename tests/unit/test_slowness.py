@@ -10,9 +10,10 @@ from hvdsafe.diagnosis import slowness
 from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.slow_spells import SlowSpells
 from hvdsafe.metrics import figures
-from hvdsafe.model.state import Device
+from hvdsafe.model.state import Device, Pace
 from hvdsafe.monitor.watch.procfs import ThreadTime
-from hvdsafe.monitor.watch.step_times import StepTimes
+from hvdsafe.monitor.watch.recent_past import RecentPast
+from hvdsafe.monitor.watch.step_times import StepTimes, lone_step
 from hvdsafe.record.layout import StepTime
 from tests.unit.states import LIMITS, job, state
 
@@ -146,3 +147,22 @@ def test_a_large_job_shows_few_ranks_in_its_metrics_and_those_that_stand_out_amo
     ranks = {rank["rank"]: rank for rank in shown["ranks"]}
     assert len(ranks) == figures.MOST_RANKS and ranks[900]["slow"] and ranks[700]["state"] == "working"
     assert shown["states"] == {"waiting": 999, "working": 1} and shown["no_progress_seconds"] == 100
+
+
+@pytest.mark.parametrize(("factor", "named"), [(3.0, [(1,)]), (1.0, [])])
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_that_step_alone_are_compared_by_their_rates(factor, named, seed):
+    draw, spells, changes = random.Random(seed), SlowSpells(), []
+    pasts, next_steps, counts = [RecentPast() for _ in range(3)], [0.0] * 3, [0] * 3
+    for now in range(0, 1200, 2):
+        states = []
+        for rank, past in enumerate(pasts):
+            while next_steps[rank] <= now:
+                counts[rank], finished_at = counts[rank] + 1, next_steps[rank]
+                next_steps[rank] += draw.uniform(0.3, 1.2) * (factor if rank == 1 else 1)
+                if next_steps[rank] > now:
+                    past.note_step(finished_at, counts[rank])
+            states.append(state(rank, now, lone_step=lone_step(past, now, WARN_AFTER, Pace(progress_at=now))))
+        changes += filter(None, [spells.update(now, states, WARN_AFTER)])
+    assert [change.ranks for change in changes] == named
+    assert all(0.15 < change.cost < 0.3 for change in changes)

@@ -87,3 +87,16 @@ def test_one_spare_goes_to_the_first_of_two():
 
 def test_mpich_with_ranks_per_host():
     assert plan("mpiexec -n 8 -ppn 4 -hosts n1,n2,n3 t", most_on_a_host=4).left_out == ["n2"]
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("srun python t.py --nodes=2", "without --nodes, srun takes all nodes of the job"),
+        ("srun -N2 --exclude=n7 python t.py", "the command chooses its nodes itself"),
+        ("srun --nodes 2 -w n1,n2 python t.py", "the command chooses its nodes itself"),
+    ],
+)
+def test_an_srun_that_has_no_spare_node_stays_as_it_is(monkeypatch, command, reason):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-3]")
+    assert plan(command) == (command.split(), (), [f"keeping n2: {reason}"])

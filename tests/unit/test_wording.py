@@ -183,7 +183,7 @@ def test_a_rank_that_exits_with_a_failure_after_a_caught_error_has_failed_of_it(
 @pytest.mark.parametrize(
     ("in_step", "in_barrier", "fewer"),
     [
-        ("backward pass 60", "backward pass 59", True),
+        ("optimizer step 60", "optimizer step 59", True),
         ("epoch 1, step 50", "epoch 1", True),
         ("epoch 1, step 50", "epoch 2, step 1", True),
         ("step 99", "step 100", False),  # the rank in the step has not counted it yet
