@@ -1,4 +1,4 @@
-"""Which GPU is hung: a finding for each rank, and a rule over those. docs/gpu.md has the tables that this follows."""
+"""Which GPU is hung: a finding for each rank, and a rule over those."""
 
 from __future__ import annotations
 
