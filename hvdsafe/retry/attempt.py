@@ -32,7 +32,8 @@ from hvdsafe.util.processes import kill_all, with_descendants
 from hvdsafe.util.text import duration, say
 
 _SLOW_READER = 60.0  # seconds; arbitrary
-_ANY_FAILURE = 1  # the status of torchrun and horovodrun, whatever that of the ranks was
+# torchrun and horovodrun exit with 1 whatever the ranks did, and srun with the signal by which it has ended the rest.
+_LAUNCHERS_OWN_STATUSES = (1, 128 + signal.SIGTERM, 128 + signal.SIGKILL)
 _REPORT_PATH = re.compile(rb"(?<=\s)/\S*/report\.txt")
 
 
@@ -113,12 +114,10 @@ class Attempt:
 
     def finish(self, grace: float) -> Ending:
         # The job's monitors limit this wait, except that mpirun waits for a lost host after its ranks have ended.
-        has_killed = False
         while self._job.poll() is None:
             if self._stranded and time.monotonic() - self._stranded[1] > grace:
                 mpirun, self._stranded = self._stranded[0], None
-                has_killed = mpirun.is_running()
-                if has_killed:
+                if mpirun.is_running():
                     kill_all(with_descendants([mpirun.pid]))  # it ignores SIGTERM by now
                     say(f"killed mpirun, which still waited for the lost host {duration(grace)} after the report.")
             time.sleep(0.1)
@@ -129,7 +128,7 @@ class Attempt:
             report = None if path is None else store.read_report(path.with_suffix(".json"))
         status = 128 - returncode if returncode < 0 else returncode
         verdict, cause = report or self._verdict, restart_causes.cause_of(report, returncode)
-        if status == _ANY_FAILURE or (has_killed and status == 128 + signal.SIGKILL):
+        if status in _LAUNCHERS_OWN_STATUSES:
             status = verdict.get("exit_code") or self._status_of_a_stop or status
         if report is None and verdict and status:
             say("warning: cannot read the report from here, so no host is blamed. Set HVDSAFE_DIR to a shared folder.")

@@ -45,6 +45,7 @@ class Pod:
         self.variables = {
             "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin",
             "HOME": str(hosts.folder / "work"),
+            "TMPDIR": "/dev/shm",
             **SERVICES,
             **dict.fromkeys(asks_for_node, f"node-{name}"),
             **variables,
