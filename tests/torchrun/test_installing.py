@@ -48,6 +48,7 @@ def brought_by(*packages):
 @pytest.mark.skipif(not find_spec("lightning"), reason="this environment has no Lightning")
 def test_a_lightning_script_does_the_same_with_and_without_all_that_hvdsafe_brings(tmp_path):
     def result(*hidden):
+        hidden += ("accelerate", "deepspeed", "transformers")  # Lightning would import them, and they need psutil too
         printed = subprocess.check_output([sys.executable, "-c", TRAIN, *hidden], cwd=tmp_path, timeout=LIMIT)
         return printed.partition(b"result:")[2]
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.jobs.harness import assert_ended, victim
 from tests.jobs.random_faults import assert_checkpoints_are_whole_steps
+from tests.stacks.versions import TORCH
 
 
 def rescue_in(jobs, name, *arguments):
@@ -42,7 +43,8 @@ def test_a_backward_pass_after_or_with_an_update_is_no_whole_step(jobs, program)
 @pytest.mark.portable
 def test_the_replaced_file_is_kept_and_the_position_is_the_report_s(jobs):
     rescue, log = rescue_in(jobs, "has_buffers")
-    assert (rescue["outcome"], rescue["step"]) == ("saved", 5) and "saved backward pass 5 to" in log, log
+    position = "optimizer step 5" if TORCH >= (2, 3) else "backward pass 5"
+    assert (rescue["outcome"], rescue["step"]) == ("saved", 5) and f"saved {position} to" in log, log
     assert int(torch.load(jobs.folder / "saved.pt")["model"]["1.num_batches_tracked"]) == 5
     (kept,) = jobs.folder.glob("before-rescue-*-saved.pt.old")
     assert kept.read_text() == "the regular checkpoint"

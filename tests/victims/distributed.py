@@ -242,7 +242,8 @@ def trains_compiled():
                 weights.sub_(0.01 * weights.grad.sign())
 
     torch.compile(SignDescent(trainer.layers.parameters(), {}).step, backend="aot_eager")()
-    torch.jit.script(_backward_in_a_script)
+    if hasattr(torch.jit, "script"):
+        torch.jit.script(_backward_in_a_script)
     if rank == 0:
         tell("result:", losses, trainer.weight, "graphs:", counters["stats"]["unique_graphs"])
 
