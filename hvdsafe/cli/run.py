@@ -39,11 +39,13 @@ def prepare(words: list[str], launchers_words: list[str]) -> Callable[[], object
     if options.enabled:
         with debug.ignoring(OSError):  # the launcher then ends the job as soon as a rank dies
             start.supervise(options.read_stderr)
+    program = ["-m", target] if is_module else [os.path.abspath(target)]
     if own_ranks.is_copy():
         protect_from_init()
+        own_ranks.follow(program)
     elif protect_at_once():
         restarts.keep_protected(None if is_module else target)
-        own_ranks.follow(["-m", target] if is_module else [os.path.abspath(target)])
+        own_ranks.follow(program)
     with debug.ignoring(FileNotFoundError):  # Python also does without a working directory that is gone
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
     if is_module:

@@ -83,7 +83,8 @@ class AgreedEpochs:
 
     def _resume_like_rank_0(self) -> None:
         """Gives all ranks what BackupAndRestore has done there. Often only that rank keeps backups."""
-        model, optimizer = self._model, self._model.optimizer
+        model = self._model
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)  # as under mixed precision
         epochs = _from_all_ranks("the first epoch", int(self._initial_epoch))
         steps = _from_all_ranks("the first step", int(self._initial_step))
         self._initial_epoch, self._initial_step = epochs[0], steps[0]

@@ -21,7 +21,7 @@ def note_run_by_command() -> None:
 
 
 def trust_all_ranks() -> None:
-    """Takes it that all ranks have hvdsafe, as they do where the program starts them in a way that passes it on."""
+    """Expects all ranks to have hvdsafe, as they do where the program starts them in a way that passes it on."""
     global _trusts_all_ranks
     _trusts_all_ranks = True
 
@@ -41,6 +41,7 @@ def _on_init_process_group(backend: torch_distributed.TorchBackend) -> bool:
         return False
     # Monitors that no launcher has numbered cannot see each other, and would take a rank at work for a missing one.
     is_numbered = launcher.rank_and_size()[1] > 1 and not _trusts_all_ranks
+    backend.may_lack_ranks = _trusts_all_ranks
     session.start(backend, watches_init=is_numbered or session.is_monitored())
     return True
 

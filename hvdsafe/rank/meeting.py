@@ -46,6 +46,11 @@ class Meeting:
     def job(self) -> str:
         return self._ranks[0].job
 
+    @property
+    def stop_signal(self) -> int:
+        """That of the first rank which has one, or 0."""
+        return next(filter(None, (introduction.options.get("stop_signal") for introduction in self._ranks)), 0)
+
     def settle_options(self) -> dict[str, Any]:
         decoders = codec.field_decoders(Options)
         given = [

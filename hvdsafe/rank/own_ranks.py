@@ -32,7 +32,7 @@ def is_copy() -> bool:
 
 def follow(program: list[str]) -> None:
     """`program` is the script's whole path, or "-m" and the module."""
-    late_hooks.when_defined(_SPAWN, "", "start_processes", _hook_workers)
+    late_hooks.when_defined(_SPAWN, "", "start_processes", functools.partial(_hook_workers, program))
     if launcher.rank_and_size()[1] == 1:  # the copy of a launcher's rank would take that rank's number
         _hook_copies(program)
 
@@ -49,20 +49,41 @@ def _become_launcher() -> None:
     session.stop_protection()
 
 
-def _hook_workers(module: Any) -> None:
+def _hook_workers(program: list[str], module: Any) -> None:
     def start_processes(call: functools.partial[Any]) -> Any:
         if session.is_up:
             return call()
         _become_launcher()
         if call.args:
-            return call.func(functools.partial(_work, call.args[0]), *call.args[1:], **call.keywords)
-        return call(fn=functools.partial(_work, call.keywords["fn"]))
+            return call.func(functools.partial(_work, program, call.args[0]), *call.args[1:], **call.keywords)
+        return call(fn=functools.partial(_work, program, call.keywords["fn"]))
 
-    late_hooks.replace_everywhere("start_processes", start_processes, module)
+    if not hooks.is_hooked(module.start_processes):  # as it is in a forked worker
+        late_hooks.replace_everywhere("start_processes", start_processes, module)
+        module.ProcessContext.join = _naming_the_error(module)
 
 
-def _work(function: Callable[..., object], *arguments: object) -> None:
+def _naming_the_error(module: Any) -> Callable[..., Any]:
+    """Returns a `join` that raises a worker's error as without hvdsafe, which may have ended another worker first."""
+    real_join = module.ProcessContext.join
+
+    def join(context: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return real_join(context, *arguments, **keywords)
+        except module.ProcessExitedException as error:
+            failed = [index for index, path in enumerate(context.error_files) if os.path.exists(path)]
+            if error.exit_code != 1 or not failed:
+                raise
+        first = min(failed, key=lambda index: os.path.getmtime(context.error_files[index]))
+        context.sentinels = {context.processes[first].sentinel: first}
+        return real_join(context, *arguments, **keywords)
+
+    return hooks.mark(join, real_join)
+
+
+def _work(program: list[str], function: Callable[..., object], *arguments: object) -> None:
     lifecycle.protect_from_init()
+    follow(program)
     try:
         function(*arguments)
     except Exception as error:
@@ -90,7 +111,10 @@ def _as_protected_copy(args: Any, folder: Any, program: list[str]) -> list[str] 
     flags, started = restarts.split_command(words)
     if not started or not restarts.is_this_python(shutil.which(words[0]) or words[0]):
         return None
-    is_copy = started[:2] == program if started[0] == "-m" else os.path.samefile(Path(folder, started[0]), program[0])
+    if started[0] == "-m":
+        is_copy = program[0] == "-m" and started[1] in (program[1], f"{program[1]}.__main__")
+    else:
+        is_copy = os.path.samefile(Path(folder, started[0]), program[0])
     if not is_copy:
         return None
     _become_launcher()

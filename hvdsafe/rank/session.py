@@ -38,6 +38,7 @@ from hvdsafe.util.spawn import OWNER_VARIABLE
 from hvdsafe.util.text import say, shorten
 from hvdsafe.votes import channel
 from hvdsafe.votes.channel import Channel
+from hvdsafe.votes.stop_request import stop_request
 
 _RANK_VARIABLE = "_HVDSAFE_RANK_PID"  # set while a backend is up
 _VERDICT_WAIT = 20.0  # beyond callback_timeout; the monitor normally ends the process long before
@@ -214,6 +215,9 @@ class Session(endings.Listener):
         if self._is_start_put_off:
             self._start_protection()
             recorder.note_facts(phase=Phase.INIT, is_init_optional=False)
+        if self.options.enabled:
+            libraries.follow()  # also on a rank without a monitor, or the others would vote without it
+            stop_request.toolkit_signal = meeting.stop_signal
         with debug.ignoring(UsageError):  # on another thread
             self._stop_signal.listen(self.options.stop_signal)
         if self.options.enabled and size > MAX_RANKS:
@@ -234,6 +238,7 @@ class Session(endings.Listener):
             real_shutdown()
             return
         channel.use(None)
+        stop_request.toolkit_signal = 0
         os.environ.pop(_RANK_VARIABLE, None)
         self._has_shut_down, self._unclosed = True, closing
         if recorder.facts.failure is Failure.NONE:

@@ -46,26 +46,30 @@ class StopSignal:
             threads.start("stop-signal", lambda: self._warn_while_training(training.words))
             atexit.register(self._warn_if_unread)
         signal.signal(number, self._on_signal)
-        stop_request.number = number
+        stop_request.on_heed = self._tell_retry
 
     def _on_signal(self, number: int, _: object) -> None:
         stop_request.is_made, self._arrived = True, number
         self._arrivals.put(number)
 
+    def _tell_retry(self) -> None:
+        if self._arrived is not None:
+            stop_request.on_heed = bool
+            with debug.ignoring(OSError):
+                os.write(2, protocol.line(f"{protocol.STOPPING} {128 + self._arrived}").encode())
+
     def _warn_while_training(self, counters: memoryview) -> None:
         # The exit is too late for a job that runs into its time limit.
         self._arrivals.get()
         recorder.note_facts(is_stopping=True)  # not in the handler, which may have interrupted another such note
-        with debug.ignoring(OSError):
-            os.write(2, protocol.line(f"{protocol.STOPPING} {stop_request.status}").encode())
         # A program that is still starting may have yet to import the code that votes.
-        while not stop_request.has_reader and not _is_training(counters):
+        while not _is_read() and not _is_training(counters):
             time.sleep(_POLL)
-        if not stop_request.has_reader and not _may_vote_later():
+        if not _is_read() and not _may_vote_later():
             self._warn_if_unread()
 
     def _warn_if_unread(self) -> None:
-        if self._arrived is None or stop_request.has_reader or self._pid != os.getpid():
+        if self._arrived is None or _is_read() or self._pid != os.getpid():
             return
         with self._warning:
             if not self._has_warned and self._is_first_to_warn():
@@ -86,6 +90,10 @@ class StopSignal:
         except OSError as error:
             debug.ignored(error)  # several warnings are better than none
         return True
+
+
+def _is_read() -> bool:
+    return stop_request.has_reader or stop_request.has_toolkit
 
 
 def _is_training(counters: memoryview) -> bool:

@@ -28,7 +28,7 @@ CARRIERS = {
 SAVED = "saved"  # once training was under way
 PREPARED = "prepared"  # written before that
 LOADED = "loaded"  # read before that
-STOPPING = "stopping"  # with the status of a job that has stopped for its stop_signal, which has arrived
+STOPPING = "stopping"  # with the status of a job that stops for its stop_signal, as this one is about to
 
 # Many programs save again just after they have resumed, or repeat a step. Neither is progress.
 FIRST_STEPS = 2

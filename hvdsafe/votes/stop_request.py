@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Callable
 
 
 @dataclass
 class StopRequest:
     """Plain flags, since a signal handler must not take an Event's lock."""
 
-    number: int = 0  # of the signal that makes it; 0 in a job without one
     is_made: bool = False
-    has_reader: bool = False
-
-    @property
-    def status(self) -> int:
-        """The exit status of a job that has stopped for it, which is what a shell shows for that signal."""
-        return 128 + self.number
+    has_reader: bool = False  # the program has a vote of its own
+    # The signal at which hvdsafe stops a toolkit's loop. It is the same on all ranks, since they then vote; 0 for none.
+    toolkit_signal: int = 0
+    has_toolkit: bool = False  # such a loop is running
+    on_heed: Callable[[], object] = bool
 
     def read(self) -> bool:
         self.has_reader = True
+        if self.is_made:
+            self.on_heed()
         return self.is_made
 
 

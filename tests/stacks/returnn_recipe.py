@@ -11,7 +11,7 @@ ENTRIES = re.search(r"(?ms)^```python\n(.*?)^```", PAGE)[1]
 PLACEHOLDER = "https://chat.example/hooks/YOUR-TOKEN"
 
 
-def run(jobs, config, launcher):
+def run_recipe(jobs, config, launcher):
     """Returns the outcome, and the events that the receiver has got."""
     command = re.search(rf"(?m)^hvdsafe (retry -- {launcher} .*)", PAGE)[1].replace(" 4 ", " 2 ").replace("=4", "=2")
     with Receiver() as receiver:
@@ -24,7 +24,7 @@ def run(jobs, config, launcher):
 
 
 def assert_gets_through_a_hang(jobs, config, launcher):
-    outcome, events = run(jobs, config, launcher)
+    outcome, events = run_recipe(jobs, config, launcher)
     assert (outcome.status, events) == (0, ["abort", "restart", "finished"]), outcome.log
     assert [report["culprits"] for report in outcome.reports] == [[1]], outcome.log
     assert re.search(r"(?i)start(ing)? training at epoch 2", outcome.log), outcome.log
@@ -34,10 +34,10 @@ def assert_gets_through_a_hang(jobs, config, launcher):
 
 def assert_stops_and_resumes(jobs, config, launcher):
     """Rank 1 gets the signal in the first epoch, which the config would not save."""
-    outcome, events = run(jobs, f"{config}\nsave_interval = 5\n", launcher)
+    outcome, events = run_recipe(jobs, f"{config}\nsave_interval = 5\n", launcher)
     assert (outcome.status, outcome.reports, events) == (138, [], []), outcome.log
     assert outcome.log.count("hvdsafe:") == 1 and "stopping for the stop_signal" in outcome.log, outcome.log
     assert int(re.search(r"(?:Trained|train epoch 1, finished after) (\d+) steps", outcome.log)[1]) < 8, outcome.log
-    outcome, events = run(jobs, config, launcher)
+    outcome, events = run_recipe(jobs, config, launcher)
     assert (outcome.status, events) == (0, ["finished"]), outcome.log
     assert re.search(r"(?i)start(ing)? training at epoch 2", outcome.log), outcome.log

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(TENSORFLOW < (2, 11), reason="hvdsafe.keras need
 VICTIMS = ROOT / "tests/victims"
 
 
-@pytest.mark.parametrize("optimizers", ["legacy", "current"])
+@pytest.mark.parametrize("optimizers", ["legacy", "current", "scaled"])
 def test_it_is_enough_to_give_the_backup_to_rank_0(jobs, optimizers):
     outcome = jobs.run_program(VICTIMS / "keras_backup.py", optimizers, timeout=20)
     assert_survived(outcome, jobs)

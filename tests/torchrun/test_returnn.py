@@ -4,7 +4,7 @@ import pytest
 
 from hvdsafe.drill.launch import local_torchrun
 from tests.jobs.harness import ROOT, assert_ended, assert_finished, assert_survived
-from tests.stacks.returnn_recipe import assert_gets_through_a_hang, assert_stops_and_resumes
+from tests.stacks.returnn_recipe import assert_gets_through_a_hang, assert_stops_and_resumes, run_recipe
 from tests.stacks.versions import RETURNN
 
 pytestmark = pytest.mark.skipif(not RETURNN, reason="this environment has no RETURNN")
@@ -70,3 +70,8 @@ def test_the_recipe_gets_through_a_hang(jobs):
 @pytest.mark.portable
 def test_the_stop_signal_ends_the_epoch_and_saves_it(jobs):
     assert_stops_and_resumes(jobs, CONFIG + STOP, "torchrun")
+
+
+def test_the_stop_signal_does_not_cut_the_last_epoch_short(jobs):
+    outcome, events = run_recipe(jobs, f"{CONFIG}{STOP}num_epochs = 1\n", "torchrun")
+    assert outcome.status == 0 and outcome.log.count("Trained 10 steps") == 2 and events == [], outcome.log

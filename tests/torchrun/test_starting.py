@@ -101,10 +101,15 @@ def test_workers_of_torch_multiprocessing_protect_themselves(run):
     [("block_for_ever", "stuck", 75), ("raise_an_error", "exception", 1), ("get_killed", "crash", 1)],
 )
 def test_hvdsafe_run_protects_the_workers_of_torch_multiprocessing(run, method, failure, cause, status):
-    assert_ended(run("spawns_its_workers", method, failure, launcher=[]), cause, [1], status=status)
+    outcome = run("spawns_its_workers", method, failure, launcher=[])
+    assert_ended(outcome, cause, [1], status=status)
+    assert ("Process 1 terminated with the following error" in outcome.log) == (cause == "exception"), outcome.log
 
 
-@pytest.mark.parametrize("program", [("spawns_its_workers", "fork"), ("starts_the_other_rank_itself", "healthy")])
+@pytest.mark.parametrize(
+    "program",
+    [("spawns_its_workers", "fork"), *(("starts_the_other_rank_itself", way) for way in ("healthy", "in_a_copy"))],
+)
 def test_a_healthy_program_that_is_its_own_launcher_survives(run, jobs, program):
     outcome = run(*program, launcher=[], startup_timeout=3, warn_after=2)
     assert_survived(outcome, jobs)
@@ -123,10 +128,11 @@ def test_a_rank_s_child_that_is_another_rank_is_no_sign_of_its_life(run):
     assert_ended(outcome, "stuck", [0], frame="block_for_ever")
 
 
-def test_a_program_that_starts_its_ranks_in_an_unknown_way_is_left_alone(run, jobs):
-    outcome = run("starts_the_other_rank_itself", "unseen", launcher=[])
+@pytest.mark.parametrize("way", ["unseen", "unseen_after_a_helper"])
+def test_a_program_that_starts_its_ranks_in_an_unknown_way_is_left_alone(run, jobs, way):
+    outcome = run("starts_the_other_rank_itself", way, launcher=[])
     assert_finished(outcome, jobs)
-    assert outcome.log.count("this process is not protected") == 1
+    assert outcome.log.count("is not protected") == 1
 
 
 def test_torchrun_under_hvdsafe_run_is_refused(jobs):

@@ -113,3 +113,15 @@ def test_trainer_saves_at_the_stop_signal_and_resumes_to_the_same_weights(jobs):
     assert "resuming from out/checkpoint-26" in resumed.log, resumed.log
     shutil.rmtree(jobs.folder / "out")
     assert result_of(resumed) == result_of(finish(jobs, TORCHRUN, "hugging_face", protection=""))
+
+
+@needs_trainer
+def test_a_trainer_with_its_own_vote_keeps_its_own_way_to_stop(jobs):
+    jobs.touch("linger")
+    with launch(jobs, TORCHRUN, "hugging_face votes", timeout="1m", stop_signal="USR1") as job:
+        wait_for_log(job, "lingering", 2)
+        ranks(job)[1].send_signal(signal.SIGUSR1)
+        (jobs.folder / "linger").unlink()
+        outcome = job.finish(LIMIT)
+    assert_survived(outcome, jobs)
+    assert result_of(outcome) and not (jobs.folder / "out/checkpoint-30").exists()

@@ -519,7 +519,12 @@ def spawns_its_workers(method, failure="", calls_init=""):
 
 def starts_the_other_rank_itself(way, role="first"):
     """As Lightning does without a launcher."""
-    command = [*(["env"] if way == "unseen" else []), sys.executable, *sys.argv[:3], "second"]
+    if way == "in_a_copy" and role == "first":
+        subprocess.run([sys.executable, *sys.argv[:2], "healthy"], check=True)
+        return
+    if way == "unseen_after_a_helper" and role == "first":
+        subprocess.run([sys.executable, sys.argv[0], "tell", "helped"], check=True)
+    command = [*(["env"] if way.startswith("unseen") else []), sys.executable, *sys.argv[:3], "second"]
     other = subprocess.Popen(command) if role == "first" else None
     trainer = Trainer(init_method=f"file://{os.getcwd()}/store", rank=int(other is None), world_size=2)
     trainer.train()

@@ -26,7 +26,8 @@ def interrupt(epoch, _):
 def train(folder, *more):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.layers.Input([2]), keras.layers.Dense(1)])
-    model.compile(hvd.DistributedOptimizer(optimizers.Adam(0.1)), "mse")
+    optimizer = hvd.DistributedOptimizer(optimizers.Adam(0.1))
+    model.compile(keras.mixed_precision.LossScaleOptimizer(optimizer) if sys.argv[1] == "scaled" else optimizer, "mse")
     backup = [callbacks.BackupAndRestore(folder)] if hvd.rank() == 0 and folder else []
     listeners = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), *backup, *more]
     history = hvdsafe.keras.fit(model, X, X.sum(1), batch_size=2, shuffle=False, epochs=4, callbacks=listeners)

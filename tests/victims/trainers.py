@@ -51,8 +51,8 @@ def own_batches():
     return list(DataLoader(examples(4 * STEPS * 4), 4))[dist.get_rank() :: 2]
 
 
-def hugging_face():
-    from transformers import Trainer, TrainingArguments
+def hugging_face(own_vote=""):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
     from transformers.trainer_utils import get_last_checkpoint
 
     class Regression(Trainer):
@@ -60,11 +60,17 @@ def hugging_face():
             hang_if_due(self.state.global_step)
             return loss_of(model, (inputs["x"], inputs["y"]))
 
+    class OwnVote(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= not sys.modules["hvdsafe"].agree(True)
+
     settings = TrainingArguments(
         "out", use_cpu=True, ddp_backend="gloo", max_steps=STEPS, per_device_train_batch_size=4,
         gradient_accumulation_steps=4, save_steps=10, report_to=[], remove_unused_columns=False, disable_tqdm=True,
     )  # fmt: skip
     trainer = Regression(network(), settings, train_dataset=[{"x": x, "y": y} for x, y in examples(512)])
+    if own_vote:
+        trainer.add_callback(OwnVote())
     last = get_last_checkpoint("out") if os.path.isdir("out") else None
     tell(f"resuming from {last}")
     trainer.train(resume_from_checkpoint=last)

@@ -1,7 +1,8 @@
 """Stops RETURNN at the stop signal.
 
 RETURNN resumes only from the end of an epoch. So a rank that gets the signal acts as if its data had run out, RETURNN
-ends the epoch on all ranks in its own way, and the job exits once that epoch is saved.
+ends the epoch on all ranks in its own way, and the job exits once that epoch is saved. The last epoch is never cut
+short, since its model would pass for a finished one.
 """
 
 from __future__ import annotations
@@ -29,17 +30,17 @@ def _until_stopped(batches: Iterator[Any]) -> Iterator[Any]:
     """Gives at least one batch, without which an epoch has no score."""
     for batch in batches:
         yield batch
-        if stop_request.is_made:
+        if preemption.is_due():
             return
 
 
 def _cut_loader_short(engine: Any) -> None:
-    if stop_request.number:
+    if stop_request.toolkit_signal and engine.epoch != engine._final_epoch:
         engine._train_dataloader = _Loader(engine)
 
 
 def _cut_run_short(runner: Any, *_: Any, **__: Any) -> None:
-    if stop_request.is_made and runner._should_train:
+    if preemption.is_due() and runner._should_train and runner.engine.epoch != runner.engine.final_epoch:
         runner.data_provider.have_more_data = lambda **_: False
         runner.data_provider.have_reached_end = lambda: True
 

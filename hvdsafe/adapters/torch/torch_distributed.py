@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import math
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ _NOT_ALL_LAUNCHED = (
     "Launch all ranks with torchrun, or call hvdsafe.protect() at the top of the program."
 )
 _LONGEST_WAIT_FOR_GLOO = 2.0  # arbitrary; it takes one turn on a core
+_FOR_RANKS_IN_DOUBT = 30.0  # seconds; arbitrary. With a TCP store or Gloo, rank 0's init has waited for all of them.
 _WITHOUT_STORE = ("mpi", "fake")
 _PEER_ERROR = re.compile(
     r"gloo/transport|Application timeout caused|ncclRemoteError|Watchdog caught collective"
@@ -49,6 +51,7 @@ class TorchBackend(Backend):
     gives_way = True
     closes_votes_at_shutdown = True  # they hold the group's store
     running: TorchBackend | None = None
+    may_lack_ranks = False  # some may run without hvdsafe, and would never come to the meeting
 
     def __init__(self, init: functools.partial[Any] | None = None) -> None:
         """`init` is the program's call of `init_process_group`, unless that has been made already."""
@@ -81,11 +84,12 @@ class TorchBackend(Backend):
         if options.enabled:
             torch_recorder.turn_on()
         self.start_again()
-        self._world = _new_world(options)
+        self._world = _new_world(options, _FOR_RANKS_IN_DOUBT if self.may_lack_ranks else math.inf)
         try:
             meet(self._world.rank, self._world.size, self._world.exchange)
         except TimeoutError as error:
-            say(f"warning: rank {self._world.rank} cannot meet the others ({error}). Protection is local only.")
+            loss = "It is not protected." if self.may_lack_ranks else "Protection is local only."
+            say(f"warning: rank {self._world.rank} cannot meet the others ({error}). {loss}")
         self._on_shutdown, self._pid, TorchBackend.running = on_shutdown, os.getpid(), self
         atexit.unregister(_let_gloo_finish)
         atexit.register(_let_gloo_finish)  # also after a shutdown, since a DDP model keeps its group alive
@@ -134,10 +138,10 @@ def _let_gloo_finish() -> None:
         quiet_looks = 0 if threads.is_any_runnable("pt_gloo_runloop") else quiet_looks + 1
 
 
-def _new_world(options: Options) -> TorchWorld:
+def _new_world(options: Options, first_patience: float = math.inf) -> TorchWorld:
     c10d = sys.modules[C10D]
     patience = options.startup_timeout + options.busy_timeout + 60  # the monitor reports a rank that never comes
-    return TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience)
+    return TorchWorld(c10d.get_rank(), c10d.get_world_size(), c10d._get_default_store(), patience, first_patience)
 
 
 def intercept_init(on_init: Callable[[TorchBackend], bool]) -> None:

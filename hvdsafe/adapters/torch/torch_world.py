@@ -7,6 +7,7 @@ import datetime
 import importlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ class _ProcessSet(NamedTuple):
 class TorchWorld(World):
     """The store is polled, since a wait in it would lock the program's other threads out."""
 
-    def __init__(self, rank: int, size: int, store: Any, patience: float) -> None:
+    def __init__(self, rank: int, size: int, store: Any, patience: float, first_patience: float = math.inf) -> None:
+        """After `first_patience`, rank 0 calls the meeting off if some rank has not come."""
+        self._first_patience = min(first_patience, patience)
         self.rank, self.size, self._store, self._patience = rank, size, store, patience
         self._prefix = f"hvdsafe/{os.urandom(8).hex()}"  # rank 0's holds for all
         self._rounds = itertools.count()
@@ -45,7 +48,11 @@ class TorchWorld(World):
         # After a restart the store may still hold the keys of the attempt before, so each meeting has its own.
         self._store.set(_MEETING, self._prefix)
         keys = [f"{self._prefix}/{number}/{rank}" for rank in range(1, self.size)]
-        items = [item, *(json.loads(self._await_key(key)) for key in keys)]
+        try:
+            items = [item, *(json.loads(self._await_key(key, number)) for key in keys)]
+        except TimeoutError:
+            self._store.set(f"{self._prefix}/{number}", "null")
+            raise
         self._store.set(_MEETING, _ABSENT)
         self._store.set(f"{self._prefix}/{number}", json.dumps(items))
         # This process may be the store's host, so it must not go on to its exit before all have read.
@@ -65,6 +72,8 @@ class TorchWorld(World):
             return self._peek(f"{self._prefix}/{number}")
 
         items = json.loads(poll(answer, self._patience))
+        if items is None:
+            raise TimeoutError("rank 0 has given up waiting for the rest")
         self._store.add(f"{self._prefix}/{number}/read", 1)
         return list(items)
 
@@ -73,8 +82,8 @@ class TorchWorld(World):
         value = self._store.compare_set(key, _ABSENT, _ABSENT).decode()
         return "" if value == _ABSENT else str(value)
 
-    def _await_key(self, key: str) -> str:
-        return poll(lambda: self._peek(key), self._patience)
+    def _await_key(self, key: str, number: int) -> str:
+        return poll(lambda: self._peek(key), self._patience if number else self._first_patience)
 
     def as_process_set(self, given: Any) -> _ProcessSet:
         try:

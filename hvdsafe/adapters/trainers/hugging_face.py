@@ -10,6 +10,7 @@ from hvdsafe.adapters.own_count import Counter
 from hvdsafe.model.state import Loop
 from hvdsafe.record.position import Stage
 from hvdsafe.votes import preemption
+from hvdsafe.votes.stop_request import stop_request
 
 _is_training = _is_stopping = False
 
@@ -30,6 +31,8 @@ def _before_callbacks(handler: Any, event: str, args: Any, state: Any, *_: Any, 
 
 def _after_callbacks(handler: Any, event: str, args: Any, state: Any, control: Any, **_: Any) -> None:
     global _is_stopping
+    if event == "on_train_begin":
+        stop_request.has_toolkit = True
     if event == "on_step_end" and preemption.is_agreed() and state.global_step < state.max_steps:
         control.should_save = _is_stopping = True
     # Not through should_training_stop, after which Trainer may delete every checkpoint but the best.
