@@ -125,7 +125,7 @@ def test_a_signal_during_the_pause(jobs, number):
 def test_retry(jobs, program, status, attempts, message):
     outcome = jobs.run("hangs.retried", program, launcher=[*retry("-n", "2"), *local_launcher(1)])
     assert (outcome.status, outcome.survivors) == (status, []), outcome.log
-    assert (outcome.log.count("blamed so far"), outcome.log.count("so far: none")) == (attempts, 1)
+    assert (outcome.log.count("blamed so far"), outcome.log.count("so far: none")) == (attempts, attempts)
     assert message in outcome.log
     assert "Attempts: " in jobs.command("report", "elsewhere").stdout
 

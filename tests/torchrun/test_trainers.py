@@ -98,15 +98,19 @@ def test_the_same_position_is_shown_everywhere_after_a_resume(jobs, program, pos
     assert "global_step" not in report["where"] and ("shard=a" in report["where"]) == ("marks" in program)
 
 
-@needs_trainer
-@pytest.mark.portable
-def test_trainer_saves_at_the_stop_signal_and_resumes_to_the_same_weights(jobs):
+def signal_in_step_25(jobs, program):
     jobs.touch("linger")
-    with launch(jobs, TORCHRUN, "hugging_face", timeout="1m", stop_signal="USR1") as job:
+    with launch(jobs, TORCHRUN, program, timeout="1m", stop_signal="USR1") as job:
         wait_for_log(job, "lingering", 2)
         ranks(job)[1].send_signal(signal.SIGUSR1)
         (jobs.folder / "linger").unlink()
-        stopped = job.finish(LIMIT)
+        return job.finish(LIMIT)
+
+
+@needs_trainer
+@pytest.mark.portable
+def test_trainer_saves_at_the_stop_signal_and_resumes_to_the_same_weights(jobs):
+    stopped = signal_in_step_25(jobs, "hugging_face")
     assert (stopped.reports, stopped.survivors) == ([], []) and "exitcode  : 138" in stopped.log, stopped.log
     assert "result:" not in stopped.log and "nothing in this program reads it" not in stopped.log
     resumed = finish(jobs, TORCHRUN, "hugging_face")
@@ -117,11 +121,6 @@ def test_trainer_saves_at_the_stop_signal_and_resumes_to_the_same_weights(jobs):
 
 @needs_trainer
 def test_a_trainer_with_its_own_vote_keeps_its_own_way_to_stop(jobs):
-    jobs.touch("linger")
-    with launch(jobs, TORCHRUN, "hugging_face votes", timeout="1m", stop_signal="USR1") as job:
-        wait_for_log(job, "lingering", 2)
-        ranks(job)[1].send_signal(signal.SIGUSR1)
-        (jobs.folder / "linger").unlink()
-        outcome = job.finish(LIMIT)
+    outcome = signal_in_step_25(jobs, "hugging_face votes")
     assert_survived(outcome, jobs)
     assert result_of(outcome) and not (jobs.folder / "out/checkpoint-30").exists()

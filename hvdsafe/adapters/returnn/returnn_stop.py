@@ -41,8 +41,13 @@ def _cut_loader_short(engine: Any) -> None:
 
 def _cut_run_short(runner: Any, *_: Any, **__: Any) -> None:
     if preemption.is_due() and runner._should_train and runner.engine.epoch != runner.engine.final_epoch:
-        runner.data_provider.have_more_data = lambda **_: False
-        runner.data_provider.have_reached_end = lambda: True
+        provider = runner.data_provider
+
+        def has_no_more(session: Any) -> bool:
+            del provider.have_more_data  # RETURNN asks again, as it empties the queue to end its thread
+            return False
+
+        provider.have_more_data, provider.have_reached_end = has_no_more, lambda: True
 
 
 def _before_training(engine: Any) -> None:
