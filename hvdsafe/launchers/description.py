@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from hvdsafe.util import debug
@@ -64,4 +65,9 @@ def lineage(pid: int) -> list[dict[str, Any]]:
 
 
 def parent_has_name(*names: str) -> bool:
-    return next(ancestors(os.getpid(), "name"), {}).get("name") in names
+    return is_named(next(ancestors(os.getpid(), "name"), {}).get("name"), names)
+
+
+def is_named(name: str | None, names: Collection[str]) -> bool:
+    """Returns whether it is one of those, also with a packager's suffix, as in mpirun.openmpi and orterun_wrapper."""
+    return name in names or re.split(r"[._]", name or "")[0] in names

@@ -9,6 +9,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hvdsafe.launchers.description import is_named
+
 MPI_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun", "mpiexec.hydra")
 
 # Options, without their dashes.
@@ -102,7 +104,7 @@ def find(command: Sequence[str]) -> HostList | None:
 
 
 def _is_launcher(word: str) -> bool:
-    return os.path.basename(word).partition(".")[0] in (*MPI_LAUNCHERS, "horovodrun")  # Debian has mpirun.mpich
+    return is_named(os.path.basename(word), (*MPI_LAUNCHERS, "horovodrun"))
 
 
 def _launcher_options(command: Sequence[str]) -> list[Option]:

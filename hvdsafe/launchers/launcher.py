@@ -19,7 +19,7 @@ from hvdsafe.launchers import (
     slurm,
     torchrun,
 )
-from hvdsafe.launchers.description import Failure, Parent, ancestors, values_of
+from hvdsafe.launchers.description import Failure, Parent, ancestors, is_named, values_of
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 
@@ -61,7 +61,7 @@ def kills_leftovers() -> bool:
 def process_above(pid: int) -> int | None:
     """Returns the nearest ancestor that a scheduler may stop in order to suspend the job."""
     names = {name for launcher in LAUNCHERS for name in launcher.process_names}
-    return next((found["pid"] for found in ancestors(pid, "pid", "name") if found["name"] in names), None)
+    return next((found["pid"] for found in ancestors(pid, "pid", "name") if is_named(found["name"], names)), None)
 
 
 def hold_connection(mailbox: int, copies: list[int]) -> None:

@@ -20,6 +20,7 @@ import psutil
 
 from hvdsafe.errors import FileError, UsageError
 from hvdsafe.jobdir import store
+from hvdsafe.launchers.description import is_named
 from hvdsafe.launchers.host_lists import MPI_LAUNCHERS
 from hvdsafe.model.causes import Cause
 from hvdsafe.options import Options, resolve
@@ -209,7 +210,7 @@ def _only_mpi_launcher(pid: int) -> psutil.Process | None:
     parents = {}
     for process in with_descendants([pid]):
         with debug.ignoring(psutil.Error):
-            if process.name() in MPI_LAUNCHERS:
+            if is_named(process.name(), MPI_LAUNCHERS):
                 parents[process] = process.parents()
     outermost = [process for process, above in parents.items() if parents.keys().isdisjoint(above)]
     return outermost[0] if len(outermost) == 1 else None

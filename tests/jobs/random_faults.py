@@ -10,14 +10,14 @@ TRIALS = int(os.environ.get("RESCUE_TRIALS", 2))
 _POINTS = 6  # no style has more in a step
 
 
-def assert_checkpoints_are_whole_steps(jobs, style, **settings):
+def assert_checkpoints_are_whole_steps(jobs, style, kinds=("hang", "kill", "kill_soon"), **settings):
     def run(*words):
         return jobs.run_program("-m", "hvdsafe", "run", *victim(*words), **settings)
 
     chance = random.Random(style)
     faults = [("hang", 0, 6, 0 if style != "Mpi" else 4)]  # between two steps, where a rescue must succeed
     for _ in range(TRIALS):
-        kind = chance.choice(["hang", "kill", "kill_soon"])
+        kind = chance.choice(kinds)
         faults.append((kind, chance.randrange(2), chance.randrange(3, 8), chance.randrange(_POINTS)))
     folders, were_saved = [f"trial-{number}" for number in range(len(faults))], []
     for folder, fault in zip(folders, faults):

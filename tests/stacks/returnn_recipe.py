@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from hvdsafe.drill.launch import local_launcher
 from tests.jobs.harness import LIMIT, ROOT
 from tests.jobs.receiver import Receiver
 
@@ -14,6 +15,8 @@ PLACEHOLDER = "https://chat.example/hooks/YOUR-TOKEN"
 def run_recipe(jobs, config, launcher):
     """Returns the outcome, and the events that the receiver has got."""
     command = re.search(rf"(?m)^hvdsafe (retry -- {launcher} .*)", PAGE)[1].replace(" 4 ", " 2 ").replace("=4", "=2")
+    if launcher == "mpirun":  # an old one needs more to run as root
+        command = command.replace("mpirun -np 2", " ".join(local_launcher(2)))
     with Receiver() as receiver:
         entries = ENTRIES.replace(PLACEHOLDER, receiver.url()).replace('"10m"', '"5s"')
         (jobs.folder / "my.config").write_text(f'{config}\nlog = ["./returnn.log"]\n{entries}')

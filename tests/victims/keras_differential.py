@@ -75,6 +75,10 @@ def new_model(**compiling):
     return model
 
 
+# Horovod's callbacks take this from Keras 3 wherever that is installed, and then fail.
+hvd.callbacks.K = tf.keras.backend
+
+
 def horovods_callbacks():
     return [
         hvd.callbacks.BroadcastGlobalVariablesCallback(0),
