@@ -48,12 +48,14 @@ def brought_by(*packages):
 @pytest.mark.skipif(not find_spec("lightning"), reason="this environment has no Lightning")
 def test_a_lightning_script_does_the_same_with_and_without_all_that_hvdsafe_brings(tmp_path):
     def result(*hidden):
-        hidden += ("accelerate", "deepspeed", "transformers")  # Lightning would import them, and they need psutil too
         printed = subprocess.check_output([sys.executable, "-c", TRAIN, *hidden], cwd=tmp_path, timeout=LIMIT)
         return printed.partition(b"result:")[2]
 
-    added = brought_by("hvdsafe") - brought_by("lightning", "torch")
-    assert "psutil" in added and not added & {"mpi4py", "rich"}
+    assert not brought_by("hvdsafe") & {"mpi4py", "rich"}
+    # Lightning imports these wherever they are installed.
+    beside = filter(find_spec, ("accelerate", "deepspeed", "transformers"))
+    added = brought_by("hvdsafe") - brought_by("lightning", "torch", *beside)
+    assert "pystack" in added
     owners = metadata.packages_distributions().items()
     modules = [module for module, names in owners if added.issuperset(map(canonicalize_name, names))]
     installed = result()
