@@ -171,7 +171,9 @@ def test_a_program_that_runs_ahead_to_its_end(run):
 @either_first
 def test_a_recorder_that_has_stopped_with_its_group_blames_nothing_else(run, first):
     (report,) = run("hung_kernel", ahead=1000, first=first, env={"VICTIM_STEPS": "2", "VICTIM_ENDS": "at once"}).reports
-    assert (report["cause"], report["culprits"]) in (("gpu_hang", [1]), ("exit_timeout", []), ("unknown", []))
+    # Whether the native stacks show rank 1 alone in the driver depends on how far the others have come.
+    allowed = (("gpu_hang", [1]), ("exit_timeout", [1]), ("exit_timeout", []), ("unknown", []))
+    assert (report["cause"], report["culprits"]) in allowed
 
 
 @slow
