@@ -71,14 +71,23 @@ def _naming_the_error(module: Any) -> Callable[..., Any]:
         try:
             return real_join(context, *arguments, **keywords)
         except module.ProcessExitedException as error:
-            failed = [index for index, path in enumerate(context.error_files) if os.path.exists(path)]
+            failed = _with_an_error(context)
             if error.exit_code != 1 or not failed:
                 raise
-        first = min(failed, key=lambda index: os.path.getmtime(context.error_files[index]))
-        context.sentinels = {context.processes[first].sentinel: first}
+        context.sentinels = {context.processes[failed[0]].sentinel: failed[0]}
         return real_join(context, *arguments, **keywords)
 
     return hooks.mark(join, real_join)
+
+
+def _with_an_error(context: Any) -> list[int]:
+    """Returns the workers that have left an error for their parent, the earliest first where that is known."""
+    if hasattr(context, "error_queues"):  # as in PyTorch 2.1
+        return [index for index, errors in enumerate(context.error_queues) if not errors.empty()]
+    written = [
+        (os.path.getmtime(path), index) for index, path in enumerate(context.error_files) if os.path.exists(path)
+    ]
+    return [index for _, index in sorted(written)]
 
 
 def _work(program: list[str], function: Callable[..., object], *arguments: object) -> None:

@@ -103,7 +103,8 @@ def test_workers_of_torch_multiprocessing_protect_themselves(run):
 def test_hvdsafe_run_protects_the_workers_of_torch_multiprocessing(run, method, failure, cause, status):
     outcome = run("spawns_its_workers", method, failure, launcher=[])
     assert_ended(outcome, cause, [1], status=status)
-    assert ("Process 1 terminated with the following error" in outcome.log) == (cause == "exception"), outcome.log
+    # As without hvdsafe, PyTorch quotes whichever worker exits first, which may be one that has lost its peer.
+    assert ("ProcessRaisedException" in outcome.log) == (cause == "exception"), outcome.log
 
 
 @pytest.mark.parametrize(
