@@ -22,6 +22,7 @@ _marks_passed = 0
 
 
 def note(counter: Counter, stage: Stage, step: int, epoch: float | None = None) -> None:
+    """Writes the position, unless an outer library is counting."""
     global _counter
     if counter < _counter:
         return

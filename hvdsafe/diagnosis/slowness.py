@@ -61,13 +61,13 @@ def splits_of(states: Sequence[RankState]) -> list[Split] | None:
 
 
 def _lone_steps(states: Sequence[RankState]) -> list[Spread] | None:
-    """Returns None unless all ranks are stepping, each at what may be its own pace."""
+    """Returns each rank's step time, or None unless all are stepping at what may be their own pace."""
     steps = [state.pace.lone_step for state in states if state.pace.lone_step is not None]
     return steps if len(steps) == len(states) else None
 
 
 def step_time(states: Sequence[RankState]) -> Spread | None:
-    """Returns None while the job pauses, as for validation."""
+    """Returns the job's usual step time, or None while it pauses, as for validation."""
     steps = _lone_steps(states) or [split.total for split in splits_of(states) or ()]
     return _middle(steps) if steps else None
 
@@ -140,6 +140,7 @@ def _by_rate(states: Sequence[RankState]) -> Slowness | None:
 
 
 def _by_own_time(states: Sequence[RankState]) -> Slowness | None:
+    """Finds the ranks that work longest in steps that all take together."""
     splits = splits_of(states)
     if splits is None:
         return None

@@ -17,7 +17,7 @@ class Parent(NamedTuple):
     takes_signals: bool = False  # programs signal it through os.getppid(), as RETURNN does to stop torchrun
 
 
-class Failure(NamedTuple):
+class FailureNote(NamedTuple):
     summary: str  # one line, with the path of the report
     headline: str  # the report's first lines
     failed_on: float
@@ -33,7 +33,7 @@ class Launcher(NamedTuple):
     kills_leftovers: Callable[[], bool] = bool  # the end of the ranks also ends their monitors
     # For a launcher that keeps a summary of failures: the ranks in it, and how to give it one.
     summarized_ranks: Callable[[], range] = lambda: range(0)
-    note_failure: Callable[[Failure], None] = lambda _: None
+    note_failure: Callable[[FailureNote], None] = lambda _: None
     # Takes a rank's pid, and gives the scheduler's name for its host. The monitor calls this one.
     host_name: Callable[[int], str] = lambda _: ""
     commands: Mapping[str, str] = {}  # its Python scripts and modules, each with the words that go before `hvdsafe run`

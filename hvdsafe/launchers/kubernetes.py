@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from hvdsafe.launchers.description import Failure, Launcher, lineage
+from hvdsafe.launchers.description import FailureNote, Launcher, lineage
 
 _IN_EVERY_POD = "KUBERNETES_SERVICE_HOST"
 _NODE_VARIABLES = ("NODE_NAME", "K8S_NODE_NAME", "KUBE_NODE_NAME", "MY_NODE_NAME")  # a pod has none unless it asks
@@ -21,8 +21,8 @@ def _node_name(pid: int) -> str:
     return ""
 
 
-def _note_failure(failure: Failure) -> None:
-    """What the program has written there itself stays."""
+def _note_failure(failure: FailureNote) -> None:
+    """Writes the headline to the termination log. What the program has written there itself stays."""
     if _TERMINATION_LOG.is_file() and _TERMINATION_LOG.read_bytes()[:7] in (b"", b"hvdsafe"):
         _TERMINATION_LOG.write_bytes(failure.headline.encode(errors="backslashreplace")[:_LONGEST_MESSAGE])
 

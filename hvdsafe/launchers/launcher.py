@@ -19,7 +19,7 @@ from hvdsafe.launchers import (
     slurm,
     torchrun,
 )
-from hvdsafe.launchers.description import Failure, Parent, ancestors, is_named, values_of
+from hvdsafe.launchers.description import FailureNote, Parent, ancestors, is_named, values_of
 from hvdsafe.util import debug
 from hvdsafe.util.text import say
 
@@ -30,7 +30,8 @@ LAUNCHERS = tuple(module.LAUNCHER for module in _MODULES)
 
 def rank_and_size() -> tuple[int, int]:
     # A batch script may set RANK and WORLD_SIZE for all ranks alike, so without their launcher those count last.
-    asked = [launcher for launcher in LAUNCHERS if launcher.is_only_source()] or [*LAUNCHERS[2:], torchrun.LAUNCHER]
+    by_trust = sorted(LAUNCHERS, key=lambda launcher: launcher.rank_and_size == torchrun.LAUNCHER.rank_and_size)
+    asked = [launcher for launcher in LAUNCHERS if launcher.is_only_source()] or by_trust
     for rank, size in (launcher.rank_and_size for launcher in asked):
         with debug.ignoring(ValueError):
             if 0 <= int(os.environ.get(rank, -1)) < int(os.environ.get(size, 0)):
@@ -74,7 +75,7 @@ def summarized_ranks() -> set[int]:
     return {rank for launcher in LAUNCHERS for rank in launcher.summarized_ranks()}
 
 
-def note_failure(failure: Failure) -> None:
+def note_failure(failure: FailureNote) -> None:
     """Gives the launcher a reason for its summary. Raises OSError."""
     for launcher in LAUNCHERS:
         launcher.note_failure(failure)

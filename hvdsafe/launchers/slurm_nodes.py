@@ -37,9 +37,9 @@ def find(command: Sequence[str]) -> NodeList | None:
     allocation = os.environ.get("SLURM_JOB_NODELIST")
     if not allocation or os.path.basename(command[0]) != "srun":
         return None
-    options = " ".join([*itertools.takewhile(_is_before_program, command[1:]), ""])
-    asked = _NODES.search(f" {options}")
-    if _CHOOSES_NODES.search(f" {options}"):
+    options = " ".join(["", *itertools.takewhile(_is_before_program, command[1:]), ""])
+    asked = _NODES.search(options)
+    if _CHOOSES_NODES.search(options):
         raise CannotLeaveOut("the command chooses its nodes itself")
     if asked is None:
         raise CannotLeaveOut("without --nodes, srun takes all nodes of the job")

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from hvdsafe.jobdir import store
-from hvdsafe.launchers.description import Failure, Launcher, Parent, ancestors, values_of
+from hvdsafe.launchers.description import FailureNote, Launcher, Parent, ancestors, values_of
 from hvdsafe.util import debug
 
 _RUN_ID = "TORCHELASTIC_RUN_ID"
@@ -44,7 +44,7 @@ def _local_ranks() -> range:
     return range(0)
 
 
-def _note_failure(failure: Failure) -> None:
+def _note_failure(failure: FailureNote) -> None:
     """Writes the file from which torchrun takes its summary. What the program has recorded there itself stays."""
     path = os.environ.get(_ERROR_FILE)
     if path and not Path(path).exists():

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from hvdsafe.launchers import launcher
-from hvdsafe.launchers.description import Failure
+from hvdsafe.launchers.description import FailureNote
 from hvdsafe.link.control import Control
 from hvdsafe.model.evidence import Evidence, RescueAttempt, RescueOutcome
 from hvdsafe.model.messages import Descriptors, Ping, Save, Saved, WrapUp
@@ -55,7 +55,7 @@ def tell_launcher(order: WrapUp, state: RankState) -> None:
         failed_on -= state.seen_at - max(state.pace.synced_at, state.pace.phase_at) + 1
     report = f"Full report: {order.report}" if order.report else "The report is in the log above."
     summary = printable(f"hvdsafe ended the job. {order.summary} {report}")
-    launcher.note_failure(Failure(summary, order.headline or summary, failed_on))
+    launcher.note_failure(FailureNote(summary, order.headline or summary, failed_on))
 
 
 def tell_logs(order: WrapUp, paths: Sequence[str]) -> None:

@@ -31,7 +31,10 @@ def is_copy() -> bool:
 
 
 def follow(program: list[str]) -> None:
-    """`program` is the script's whole path, or "-m" and the module."""
+    """Passes protection on to the ranks that this process starts.
+
+    `program` is the script's whole path, or "-m" and the module.
+    """
     late_hooks.when_defined(_SPAWN, "", "start_processes", functools.partial(_hook_workers, program))
     if launcher.rank_and_size()[1] == 1:  # the copy of a launcher's rank would take that rank's number
         _hook_copies(program)
@@ -91,6 +94,7 @@ def _with_an_error(context: Any) -> list[int]:
 
 
 def _work(program: list[str], function: Callable[..., object], *arguments: object) -> None:
+    """Runs a worker's function under protection."""
     lifecycle.protect_from_init()
     follow(program)
     try:

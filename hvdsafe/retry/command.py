@@ -13,7 +13,7 @@ from pathlib import Path
 from hvdsafe.errors import UsageError
 from hvdsafe.events.event import Kind
 from hvdsafe.launchers import launcher
-from hvdsafe.launchers.description import Failure
+from hvdsafe.launchers.description import FailureNote
 from hvdsafe.model.causes import Cause
 from hvdsafe.options import Options, resolve
 from hvdsafe.retry import briefing, progress, protocol, restart_causes, spare_hosts
@@ -127,7 +127,7 @@ class _Retry:
     def _tell_launcher(self, reason: str) -> None:
         text = printable(f"hvdsafe gave up: {reason}. {self._records[-1].summary}".rstrip())
         with debug.ignoring(OSError):
-            launcher.note_failure(Failure(text, text, time.time()))
+            launcher.note_failure(FailureNote(text, text, time.time()))
 
     def _environment(self) -> dict[str, str]:
         own = {

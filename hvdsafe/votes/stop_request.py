@@ -15,7 +15,7 @@ class StopRequest:
     # The signal at which hvdsafe stops a toolkit's loop. It is the same on all ranks, since they then vote; 0 for none.
     toolkit_signal: int = 0
     has_toolkit: bool = False  # such a loop is running
-    on_heed: Callable[[], object] = bool
+    on_heed: Callable[[], object] = bool  # is called when a vote acts on the request
 
     def read(self) -> bool:
         self.has_reader = True

@@ -23,7 +23,7 @@ _is_following_all = False
 
 
 def _note_step(optimizer: Any) -> None:
-    """Of several optimizers, the one that has stepped last is shown."""
+    """Counts a step. Of several optimizers, the one that has stepped last is shown."""
     before = _counts.get(optimizer)
     count = _counts[optimizer] = _first_count(optimizer) if before is None else _Count(before.steps + 1, before.stage)
     own_count.note(Counter.OPTIMIZER, count.stage, count.steps)
