@@ -166,3 +166,14 @@ def test_pytorch_resumes_from_its_ready_saver_after_a_kill_in_the_backward_pass(
     assert assert_ended(outcome, "crash", [1], killed_by(9))["rescue"]["outcome"] == "saved", outcome.log
     assert jobs.run_program(*program, "[]").status == 0
     assert (jobs.folder / "steps").read_text().split() == [str(step) for step in range(1, 31)]
+
+
+def test_a_late_hook_works_with_the_wrapt_that_this_tensorflow_pins(tmp_path):
+    (tmp_path / "imported_late.py").write_text("def train(steps): print(__spec__.origin == __file__)")
+    program = (
+        "from hvdsafe.adapters import late_hooks\n"
+        "late_hooks.install([late_hooks.Place('imported_late', '', 'train', before=print)])\n"
+        "from imported_late import train\n"
+        "train(3)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, timeout=60) == b"3\nTrue\n"
