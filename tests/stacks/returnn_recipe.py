@@ -40,7 +40,8 @@ def assert_stops_and_resumes(jobs, config, launcher):
     outcome, events = run_recipe(jobs, f"{config}\nsave_interval = 5\n", launcher)
     assert (outcome.status, outcome.reports, events) == (138, [], []), outcome.log
     assert outcome.log.count("hvdsafe:") == 1 and "stopping for the stop_signal" in outcome.log, outcome.log
-    assert "EXCEPTION" not in outcome.log, outcome.log
+    # As it exits, RETURNN interrupts its data workers, and one that is still starting logs that as an exception.
+    assert "EXCEPTION" not in outcome.log.partition("stopping for the stop_signal")[0], outcome.log
     assert int(re.search(r"(?:Trained|train epoch 1, finished after) (\d+) steps", outcome.log)[1]) < 8, outcome.log
     outcome, events = run_recipe(jobs, config, launcher)
     assert (outcome.status, events) == (0, ["finished"]), outcome.log

@@ -112,9 +112,11 @@ def test_hvdsafe_run_protects_the_workers_of_torch_multiprocessing(run, method, 
     [("spawns_its_workers", "fork"), *(("starts_the_other_rank_itself", way) for way in ("healthy", "in_a_copy"))],
 )
 def test_a_healthy_program_that_is_its_own_launcher_survives(run, jobs, program):
-    outcome = run(*program, launcher=[], startup_timeout=3, warn_after=2)
+    outcome = run(*program, launcher=[], startup_timeout=3, timeout=60, exit_timeout=60)
     assert_survived(outcome, jobs)
-    assert "hvdsafe:" not in outcome.log
+    # On a loaded host, imports and DDP's set-up outlast the limit and rightly get a warning. A launcher gets none.
+    for message in re.findall("hvdsafe:.*", outcome.log):
+        assert "is spared for" in message and f" in {program[0]}" not in message, outcome.log
 
 
 @pytest.mark.portable

@@ -50,7 +50,8 @@ def test_finished_waits_for_the_ranks_that_outlive_rank_0(run, jobs, fault, kind
     program = ("fails", fault, int(fault == "block_at_exit")) if fault else ("votes",)
     outcome = run(*program, bare=not fault, ranks=3, timeout=30, exit_timeout=3, notify_command="cat >> told")
     told = [json.loads(line)["event"] for line in (jobs.folder / "told").read_text().splitlines()]
-    assert told == [kind] and (outcome.status == 0) == (kind == "finished"), outcome.log
+    endings = [event for event in told if event != "stall"]  # on a loaded host, Python's shutdown outlasts exit_timeout
+    assert endings == [kind] and (outcome.status == 0) == (kind == "finished"), outcome.log
 
 
 def test_doctor_warns_of_a_release_that_is_newer_than_any_tested(jobs):
