@@ -70,6 +70,11 @@ def hold_connection(mailbox: int, copies: list[int]) -> None:
     open_mpi_connection.hold_until_closed(mailbox, copies)
 
 
+def connections_to_peers(copies: list[int]) -> list[int]:
+    """Returns those of a rank's connections that do not lead to the launcher."""
+    return open_mpi_connection.to_peers(copies)
+
+
 def summarized_ranks() -> set[int]:
     """Returns the ranks among which this rank's launcher looks for the root cause of a failure."""
     return {rank for launcher in LAUNCHERS for rank in launcher.summarized_ranks()}

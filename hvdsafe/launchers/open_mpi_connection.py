@@ -40,7 +40,7 @@ class Mailbox:
         if self.reader is None or not self._descriptors.is_intact(self._writer):
             return
         for descriptor in map(int, os.listdir("/proc/self/fd")):
-            if linux.ipv4_peer(descriptor) == self._launcher:
+            if linux.peer_of(descriptor) == self._launcher:
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
                 with socket.fromfd(self._writer, socket.AF_UNIX, socket.SOCK_DGRAM) as writer:
                     writer.sendmsg([b"."], [rights], socket.MSG_DONTWAIT)
@@ -51,6 +51,11 @@ def _address_of_launcher() -> tuple[str, int] | None:
     # Open MPI 3 to 5 all set this one of PMIx's variables.
     found = re.search(r";tcp4://([\d.]+):(\d+)$", os.environ.get("PMIX_SERVER_URI2", ""))
     return (found[1], int(found[2])) if found and "OMPI_COMM_WORLD_RANK" in os.environ else None
+
+
+def to_peers(connections: list[int]) -> list[int]:
+    """Returns those of a rank's connections that do not lead to the launcher."""
+    return [connection for connection in connections if linux.peer_of(connection) != _address_of_launcher()]
 
 
 def hold_until_closed(mailbox: int, copies: list[int]) -> None:
@@ -64,7 +69,7 @@ def hold_until_closed(mailbox: int, copies: list[int]) -> None:
         _, received, _, _ = reader.recvmsg(1, socket.CMSG_SPACE(connection.itemsize), socket.MSG_DONTWAIT)
         for _, _, numbers in received:
             connection.frombytes(numbers)
-    connection.extend(copy for copy in copies if linux.ipv4_peer(copy) == _address_of_launcher())
+    connection.extend(copy for copy in copies if linux.peer_of(copy) == _address_of_launcher())
     if not connection:
         return
     # A script around the rank may read the log to its end before it exits, and the launcher waits for that script.

@@ -16,7 +16,7 @@ from hvdsafe.monitor.descendants import Descendants
 from hvdsafe.monitor.watch.process import RankProcess
 from hvdsafe.monitor.watch.watcher import Watcher
 from hvdsafe.record import exit_switch
-from hvdsafe.util import debug, threads
+from hvdsafe.util import debug, linux, threads
 from hvdsafe.util.processes import kill_all
 from hvdsafe.util.text import printable
 
@@ -72,11 +72,10 @@ class Terminator:
 
     def end(self, status: int, kills_descendants: bool) -> bool:
         """Returns False if the rank outlives SIGKILL, as in a wedged driver."""
+        if self._descriptors.mailbox is not None:
+            self._hide_the_end_from_peers()
         # Once the rank has gone, its children are no longer known as such.
         family = threads.run_within("family", _FAMILY_LIMIT, self._descendants.family) if kills_descendants else None
-        if self._descriptors.mailbox is not None:
-            # Open MPI aborts in a rank whose peer's connection closes, and its status may reach the launcher first.
-            self.connections = threads.run_within("copy", _FAMILY_LIMIT, self._process.copy_connections) or []
         switch = self._descriptors.exit_switch
         if switch is not None:
             with debug.ignoring(OSError):
@@ -91,6 +90,19 @@ class Terminator:
             # Once our copy of the PMI socket closes, MPICH's launcher kills the ranks that are left, and reports that.
             time.sleep(_FOR_THE_OTHER_RANKS)
         return self._process.wait_for_death(RELEASE_LIMIT)
+
+    def _hide_the_end_from_peers(self) -> None:
+        # Open MPI aborts in a rank whose peer's connection closes, and its status may reach the launcher first.
+        self.connections = threads.run_within("copy", _FAMILY_LIMIT, self._process.copy_connections) or []
+        to_peers = launcher.connections_to_peers(self.connections)
+        if to_peers and not threads.run_within("above", _FAMILY_LIMIT, self._sees_launcher):
+            # The rank has a container of its own, whose end kills this process and so closes the copies.
+            for connection in to_peers:
+                linux.drop_incoming_packets(connection)
+            time.sleep(_FOR_THE_OTHER_RANKS)
+
+    def _sees_launcher(self) -> bool:
+        return launcher.process_above(self._process.pid) is not None
 
     def kill_descendants(self) -> list[str]:
         """Returns their names."""

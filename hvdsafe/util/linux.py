@@ -20,6 +20,7 @@ _PR_SET_NAME = 15
 _PR_SET_PTRACER = 0x59616D61
 _MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
+_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 # glibc has a function for it only from 2.27 on.
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
@@ -74,13 +75,23 @@ def resume_on_activity(pipe: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def ipv4_peer(descriptor: int) -> tuple[str, int] | None:
+def peer_of(descriptor: int) -> tuple[str, int] | None:
+    """Returns the host and port to which it is connected, or None for all but a connected IPv4 or IPv6 socket."""
     # A socket object would not do: under a default timeout it makes the user's socket non-blocking.
-    address = ctypes.create_string_buffer(16)  # struct sockaddr_in
+    address = ctypes.create_string_buffer(28)  # struct sockaddr_in6, or the shorter sockaddr_in
     if _libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint32(len(address)))) != 0:
         return None
-    family, port, host = struct.unpack_from("H2s4s", address.raw)
-    return (socket.inet_ntoa(host), int.from_bytes(port, "big")) if family == socket.AF_INET else None
+    family, port, ipv4, ipv6 = struct.unpack_from("H2s4s16s", address.raw)
+    host = {socket.AF_INET: ipv4, socket.AF_INET6: ipv6}.get(family)
+    return (socket.inet_ntop(family, host), int.from_bytes(port, "big")) if host else None
+
+
+def drop_incoming_packets(descriptor: int) -> None:
+    """Keeps a TCP socket from learning anything more, even that its peer has closed."""
+    # Hosts send with a time to live of 64. A socket filter would do the same, but newer kernels leave those to root.
+    highest = ctypes.c_int(255)
+    for level, option in ((socket.IPPROTO_IP, _IP_MINTTL), (socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT)):
+        _libc.setsockopt(descriptor, level, option, ctypes.byref(highest), ctypes.sizeof(highest))
 
 
 def is_own_users(connection: socket.socket) -> bool:

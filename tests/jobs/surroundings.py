@@ -10,8 +10,9 @@ from tests.jobs.store import slow_store
 from tests.simulator.build import drivers
 from tests.standins import build
 
+OVER_TCP = ["env", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_pml=ob1"]
 # MPI's shared memory goes by process ids, which ranks in containers of their own do not share.
-AS_PROCESS_1 = ["unshare", "--pid", "--fork", "--mount-proc", "env", "OMPI_MCA_btl=self,tcp", "OMPI_MCA_pml=ob1"]
+AS_PROCESS_1 = ["unshare", "--pid", "--fork", "--mount-proc", *OVER_TCP]
 
 
 def can_make_containers():

@@ -8,7 +8,7 @@ import pytest
 
 from hvdsafe.drill.launch import local_launcher
 from tests.jobs.harness import LIMIT, assert_ended, assert_survived, wait_for_log, wait_until
-from tests.jobs.surroundings import AS_PROCESS_1, can_make_containers, loaded_cpus
+from tests.jobs.surroundings import AS_PROCESS_1, OVER_TCP, can_make_containers, loaded_cpus
 
 slow = pytest.mark.slow
 MANY = "tensorboard+sampler+logger+tqdm+timer+heartbeat+idle_workers+section+timed_section+native_poller"
@@ -49,6 +49,17 @@ def test_a_rank_that_is_process_1_is_not_kept_alive_by_the_helpers_that_it_adopt
         pytest.skip("needs the right to make namespaces")
     outcome = run("sleep", company="logger+heartbeat,", launcher=[*local_launcher(2), *AS_PROCESS_1])
     assert "pid 1" in assert_ended(outcome, "stuck", [0])["who"]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [OVER_TCP, AS_PROCESS_1, [*AS_PROCESS_1, "sh", "-c", '"$@"; exit $?', "init"]],
+    ids=["on the host", "as process 1", "below a container's init"],
+)
+def test_a_rank_that_is_ended_after_its_peer_does_not_change_the_status(run, wrapper):
+    if wrapper != OVER_TCP and not can_make_containers():
+        pytest.skip("needs the right to make namespaces")
+    assert_ended(run("sleep", company=",many_children", launcher=[*local_launcher(2), *wrapper]), "stuck", [0])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 import os
+import select
+import socket
 
+import psutil
 import pytest
 
 from hvdsafe.util import linux
@@ -15,6 +18,32 @@ def test_a_memory_file_has_no_path(monkeypatch, kernel_has_memfd):
     assert os.pread(descriptor, 9, 0) == b"kept" and os.fstat(descriptor).st_nlink == 0
     assert os.readlink(f"/proc/self/fd/{descriptor}").startswith("/memfd:") == kernel_has_memfd
     os.close(descriptor)
+
+
+@pytest.fixture(params=[(socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")], ids=["IPv4", "IPv6"])
+def server(request):
+    family, host = request.param
+    if not any(found.address == host for found in psutil.net_if_addrs()["lo"]):
+        pytest.skip(f"this host has no address {host}")
+    with socket.socket(family) as listening:
+        listening.bind((host, 0))
+        listening.listen()
+        yield listening
+
+
+def test_only_a_connection_over_the_network_has_a_peer(server):
+    address, (one, other) = server.getsockname()[:2], socket.socketpair()
+    with socket.create_connection(address, timeout=30) as client, one, other:
+        assert [linux.peer_of(found.fileno()) for found in (client, server, one)] == [address, None, None]
+
+
+def test_a_socket_that_drops_its_packets_does_not_see_its_peer_close(server):
+    peers = [socket.create_connection(server.getsockname()[:2], timeout=30) for _ in range(2)]
+    with server.accept()[0] as deaf, server.accept()[0] as hearing:
+        linux.drop_incoming_packets(deaf.fileno())
+        for peer in peers:
+            peer.close()
+        assert select.select([deaf, hearing], [], [], 30)[0] == [hearing]
 
 
 def test_a_number_that_the_program_has_reused_is_not_closed(tmp_path):

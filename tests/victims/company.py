@@ -60,6 +60,12 @@ def sampler():
     _every(0.3, sample)
 
 
+def many_children():
+    """The monitor needs a while to find them all, so it ends this rank later than the others."""
+    for _ in range(300):
+        atexit.register(subprocess.Popen(["sleep", "600"]).kill)
+
+
 def logger():
     log = logging.Logger("metrics")
     log.addHandler(logging.FileHandler(f"log-{os.urandom(4).hex()}"))

@@ -84,7 +84,7 @@ class RankProcess:
             copy = libc.syscall(_SYS_PIDFD_GETFD, self.pidfd, number, 0) if target.startswith("socket:") else -1
             if copy < 0:
                 continue
-            if linux.ipv4_peer(copy):
+            if linux.peer_of(copy):
                 connections.append(copy)
             else:
                 os.close(copy)
