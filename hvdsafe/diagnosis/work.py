@@ -192,6 +192,9 @@ def _moved(worker: Worker, relevance: Relevance, sample: Sample, in_busy_pipelin
         moved["reading"] = done.storage_read
     else:
         moved["reading"] = max(done.read, done.storage_read)
+    if relevance is Relevance.BACKGROUND and worker.is_new:
+        # It has no usual rate from a time of progress. One that used files as a loader does would not be background.
+        moved["reading"] = moved["writing"] = 0
     return {doing: count for doing, count in moved.items() if count}
 
 

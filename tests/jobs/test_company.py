@@ -7,7 +7,7 @@ import re
 import pytest
 
 from hvdsafe.drill.launch import local_launcher
-from tests.jobs.harness import LIMIT, assert_ended, assert_survived, wait_for_log, wait_until
+from tests.jobs.harness import LIMIT, assert_ended, assert_survived, victim, wait_for_log, wait_until
 from tests.jobs.surroundings import AS_PROCESS_1, OVER_TCP, can_make_containers, loaded_cpus
 
 slow = pytest.mark.slow
@@ -60,6 +60,12 @@ def test_a_rank_that_is_ended_after_its_peer_does_not_change_the_status(run, wra
     if wrapper != OVER_TCP and not can_make_containers():
         pytest.skip("needs the right to make namespaces")
     assert_ended(run("sleep", company=",many_children", launcher=[*local_launcher(2), *wrapper]), "stuck", [0])
+
+
+def test_trackers_that_start_slowly_hide_no_hang_before_init(jobs, surroundings):
+    program = victim("accompanied.runs", "init_timeout", "1", ",slow_starters")
+    outcome = jobs.run_program("-m", "hvdsafe", "run", *program, env=surroundings, startup_timeout=6)
+    assert_ended(outcome, "init_timeout", [1])
 
 
 @pytest.mark.parametrize(

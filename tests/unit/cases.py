@@ -138,6 +138,19 @@ CASES = {
     "waits for a tracker's idle service": (sample(worker(OTHER, Kind.CHILD, **SAMPLES, is_peer=True)), BLOCKED),
     "a new daemon reads blocks": (in_python_wait(worker(OTHER, **NEW_DAEMON, read=8192, read_calls=2)), ADVANCING),
     "a new sampler reads /proc": (in_python_wait(worker(OTHER, **{**SAMPLES, **NEW_DAEMON})), BLOCKED),
+    "a new sampler was idle when first seen": (
+        in_python_wait(worker(OTHER, **{**SAMPLES, **NEW_DAEMON, "is_steady": False})),
+        BLOCKED,
+    ),
+    "a new tracker that writes was idle when first seen": (
+        in_python_wait(worker(OTHER, **{**LOGS, **NEW_DAEMON, "is_steady": False}, storage_written=16_384)),
+        BLOCKED,
+    ),
+    "a new daemon writes blocks": (in_python_wait(worker(OTHER, **NEW_DAEMON, **WRITES)), ADVANCING),
+    "a new daemon downloads slowly": (
+        in_python_wait(worker(OTHER, Kind.NATIVE, is_new=True, sleep=Sleep.POLL, cpu=0.002, wakeups=9, received=5e4)),
+        ADVANCING,
+    ),
     "an old child reads smaps": (
         in_python_wait(worker(OTHER, Kind.CHILD, is_steady=True, read=2e5, read_calls=70)),
         BLOCKED,

@@ -11,14 +11,16 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
 import hvdsafe
 
 
-def _every(seconds, action):
+def _every(seconds, action, first_after=0):
     def repeat():
+        time.sleep(first_after)
         while True:
             action()
             time.sleep(seconds)
@@ -58,6 +60,13 @@ def sampler():
         subprocess.run(["cat", "/proc/loadavg"], capture_output=True, check=True)  # as for nvidia-smi
 
     _every(0.3, sample)
+
+
+def slow_starters():
+    """A sampler of /proc and a writer of short records, which the monitor first sees before they have done anything."""
+    records = os.open(f"records-{os.urandom(4).hex()}", os.O_WRONLY | os.O_CREAT)
+    _every(0.002, Path("/proc/self/stat").read_bytes, first_after=2)
+    _every(0.01, lambda: os.write(records, bytes(500)), first_after=2)
 
 
 def many_children():
