@@ -59,12 +59,18 @@ def all_native_ids() -> set[int]:
 
 
 def is_any_runnable(name: str) -> bool:
-    """Returns whether a thread of this process with that name in the kernel runs, or waits for a core."""
-    for native_id in all_native_ids():
+    """Returns whether a thread with that name in the kernel runs, or waits for a core.
+
+    If none has the name, this asks about all threads that native code has started.
+    """
+    started_by_python = {thread.ident for thread in threading.enumerate() if not is_foreign(thread)}
+    pythons = {native_id for ident, native_id in native_ids().items() if ident in started_by_python}
+    stats = []
+    for native_id in all_native_ids() - pythons - {own_native_id()}:
         with debug.ignoring(OSError), open(f"/proc/self/task/{native_id}/stat", "rb") as stat:
-            if f"({name}) R".encode() in stat.read():
-                return True
-    return False
+            stats.append(stat.read())
+    named = [stat for stat in stats if f"({name})".encode() in stat]
+    return any(b") R " in stat for stat in named or stats)
 
 
 def own_native_id() -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from hvdsafe.drill.launch import beside_python, local_launcher, local_torchrun
 from tests.jobs.harness import assert_ended, assert_finished, assert_survived
-from tests.stacks.versions import HOROVOD, TORCH
+from tests.stacks.versions import HOROVOD
 
 needs_horovod = pytest.mark.skipif(not HOROVOD, reason="this environment has no Horovod, and no mpirun")
 # As srun starts a step of two tasks.
@@ -167,6 +167,5 @@ def test_no_secret_passes_through_the_store(run, jobs):
 
 
 @pytest.mark.portable
-@pytest.mark.skipif(TORCH is None or TORCH < (2, 13), reason="an older PyTorch may not name Gloo's threads")
 def test_a_program_that_ends_while_gloo_still_works_is_not_aborted(run, jobs):
     assert_finished(run("ends_while_gloo_runs_python", timeout=20), jobs)

@@ -132,6 +132,7 @@ class TorchBackend(Backend):
 def _let_gloo_finish() -> None:
     # A thread of Gloo needs the GIL to free a finished collective. If it still waits for that when Python ends, the
     # process aborts (PyTorch's issue 190489). A thread may pass the GIL to another unseen, so two looks must agree.
+    # PyTorch 2.7 and earlier do not name these threads.
     deadline, quiet_looks = time.monotonic() + _LONGEST_WAIT_FOR_GLOO, 0
     while quiet_looks < 2 and time.monotonic() < deadline:
         time.sleep(0.001)
