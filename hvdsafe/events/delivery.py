@@ -15,7 +15,9 @@ from hvdsafe.util import codec, debug, paths, spawn
 from hvdsafe.util.text import duration
 
 COMMAND = "notify_command"
-START_ALLOWANCE = 1.0  # for that process to start, beyond the receivers' own time
+_START_ALLOWANCE = 1.0  # for that process to start, beyond the receivers' own time
+# An event waits this long for earlier ones. A receiver that hangs must not keep the news from the others.
+FOR_EARLIER_EVENTS = 3.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +42,11 @@ class Receivers:
         urls = [f"notify URL {number}" for number in range(1, len(self.urls) + 1)]
         return urls + ([COMMAND] if self.command else [])
 
+    @property
+    def longest_delivery(self) -> float:
+        """The seconds that an event can take, with its wait for earlier ones."""
+        return FOR_EARLIER_EVENTS + _START_ALLOWANCE + self.seconds
+
 
 def deliver(event: JobEvent, receivers: Receivers, shows_output: bool = False) -> dict[str, str]:
     """Blocks for at most the receivers' time. Gives, by name, what went wrong with each that did not take it."""
@@ -58,12 +65,12 @@ def deliver(event: JobEvent, receivers: Receivers, shows_output: bool = False) -
     except OSError as error:
         return dict.fromkeys(receivers.names, f"no process could be started: {error.strerror}")
     try:
-        printed = sender.communicate(order, receivers.seconds + START_ALLOWANCE)[0]
+        printed = sender.communicate(order, receivers.seconds + _START_ALLOWANCE)[0]
     except subprocess.TimeoutExpired as late:
         printed = late.output or b""
         with debug.ignoring(OSError, subprocess.TimeoutExpired):
             os.killpg(sender.pid, signal.SIGKILL)
-            sender.communicate(timeout=START_ALLOWANCE)
+            sender.communicate(timeout=_START_ALLOWANCE)
     failures = dict.fromkeys(receivers.names, f"no answer within {duration(receivers.seconds)}")
     if sender.returncode not in (None, 0, -signal.SIGKILL):
         failures = dict.fromkeys(receivers.names, f"the sending process ended with status {sender.returncode}")

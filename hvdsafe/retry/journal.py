@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future
 from pathlib import Path
 
 from hvdsafe.events import delivery, event
+from hvdsafe.events.outbox import Outbox
 from hvdsafe.jobdir import store
 from hvdsafe.launchers import launcher
 from hvdsafe.options import Options
@@ -28,12 +28,11 @@ class Journal:
         self._written: Path | None = None
         self._receivers = delivery.Receivers.of_this_process(options)
         self._experiment = options.name or launcher.scheduled_name()
-        self._failed_receivers: set[str] = set()
-        self._sending: list[Future[None]] = []
+        self._outbox = Outbox(_FILE_LIMIT)
 
     @property
     def is_sending(self) -> bool:
-        return not all(sending.done() for sending in self._sending)
+        return bool(self._outbox.pending)
 
     def add(self, record: AttemptRecord, folder: Path | None) -> None:
         self.records.append(record)
@@ -81,12 +80,4 @@ class Journal:
             store.JobFolder(folder.parent, folder.name).create()
             event.keep(news, folder)
 
-        def send() -> None:
-            keeping = threads.start("files", keep)
-            for name, failure in delivery.deliver(news, self._receivers).items():
-                if name not in self._failed_receivers:
-                    self._failed_receivers.add(name)
-                    say(delivery.warning(name, failure))
-            threads.finishes(keeping, _FILE_LIMIT)
-
-        self._sending.append(threads.start("events", send))
+        self._outbox.send(news, self._receivers, keep)

@@ -23,8 +23,10 @@ def read_lines(path):
 
 
 @pytest.mark.slow
-def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder(jobs, receiver):
-    options = {"notify": receiver.url(), "notify_command": "cat >> told.jsonl", "warn_after": 3, "timeout": 100}
+def test_a_stall_and_its_end_reach_the_url_the_command_and_the_folder_in_order(jobs, receiver):
+    # The job finishes right after it has recovered, and the command is slower with the earlier of these events.
+    command = """read -r event; case $event in *recovered*) sleep 0.5; esac; printf '%s\\n' "$event" >> told.jsonl"""
+    options = {"notify": receiver.url(), "notify_command": command, "warn_after": 3, "timeout": 100}
     with jobs.start("unattended.stalls_until", "go", ranks=3, **options) as job:
         wait_until(lambda: receiver.events, lambda: job.log)
         jobs.touch("go")

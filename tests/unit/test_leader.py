@@ -414,10 +414,10 @@ def test_only_a_job_that_is_ended_gets_an_abort_event(action, events):
     assert [event["event"] for event in Simulation(rank_1_hangs, action=action).run(700).events] == events
 
 
-def test_a_receiver_that_hangs_delays_the_end_by_its_limit_and_no_more():
+def test_a_receiver_that_hangs_delays_the_end_by_its_limit_and_the_wait_for_earlier_events():
     simulation = Simulation(rank_1_hangs, notify_timeout=5)
     simulation.receiver_hangs = True
-    assert 605 <= simulation.run(700).now <= 606.2 and simulation.orders(End)
+    assert 608 <= simulation.run(700).now <= 609.2 and simulation.orders(End)
 
 
 def test_ranks_that_never_answer_a_rescue_delay_the_end_by_three_tries():

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from hvdsafe.diagnosis import end_order, gpus
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
-from hvdsafe.events import delivery
 from hvdsafe.link import topology
 from hvdsafe.model.causes import TRAITS, Cause, Refinement
 from hvdsafe.model.evidence import Evidence
@@ -158,8 +157,7 @@ class AbortProcedure:
         printing = self._output.print(report, self._path, coordinator.time_limit(self._job))
         sending = self._announcer.verdict(report, self._path, self._job)
         if sending is not None:
-            seconds = self._assignment.options.notify_timeout + delivery.START_ALLOWANCE
-            self._until_announced = Wait(self._pacer.now() + seconds, sending.done)
+            self._until_announced = Wait(self._pacer.now() + self._assignment.receivers.longest_delivery, sending.done)
         yield from self._pacer.result_of(printing)
         if printing.done() and not isinstance(printing.exception(), OSError):
             printing.result()  # raises an error of ours

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Callable, TypeVar
 
-from hvdsafe.events import delivery, event
+from hvdsafe.events import event
+from hvdsafe.events.outbox import Outbox
 from hvdsafe.jobdir import requests, snapshots, store
 from hvdsafe.jobdir.requests import Request
 from hvdsafe.jobdir.snapshots import Snapshots
@@ -34,8 +35,7 @@ class Output:
         self.pending_requests = pending_requests
         self._began_on = time.time()
         self._metrics: Feed | None = None
-        self._emitting: list[Future[None]] = []
-        self._failed_receivers: set[str] = set()
+        self._outbox = Outbox(file_limit=1.0)
         self._folders_with_events: dict[str, store.JobFolder] = {}
 
     def _start(self, work: Callable[[], T]) -> Future[T]:
@@ -115,16 +115,8 @@ class Output:
                 folder.create()
                 event.keep(news, folder.path)
 
-        def send() -> None:
-            keeping = threads.start("files", keep)
-            for name, failure in delivery.deliver(news, receivers).items():
-                if name not in self._failed_receivers:
-                    self._failed_receivers.add(name)
-                    text.say(delivery.warning(name, failure))
-            threads.finishes(keeping, 1.0)
-
-        sending = self._start(send)
-        self._emitting = [*(earlier for earlier in self._emitting if not earlier.done()), sending]
+        sending = self._outbox.send(news, receivers, keep)
+        sending.add_done_callback(lambda _: self._on_done())
         return sending
 
     def show_metrics(self, figures: Figures) -> None:
@@ -136,7 +128,7 @@ class Output:
         options = self._assignment().options
         if self._metrics is not None:
             self._metrics.close()
-        futures.wait(self._emitting, options.notify_timeout + delivery.START_ALLOWANCE)
+        futures.wait(self._outbox.pending, self._assignment().receivers.longest_delivery)
         if self._folders_with_events and has_ended_well and not (options.notify or options.notify_command):
             threads.run_within("files", 2.0, self._remove_events)
 
