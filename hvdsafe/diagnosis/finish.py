@@ -18,8 +18,9 @@ def is_undecided(job: Job) -> bool:
 
 
 def has_stragglers(job: Job) -> bool:
-    """Returns whether some rank has not come to the end of its main program."""
-    return any(state.pid and state.phase is Phase.RUNNING and not state.finished for state in job.present)
+    """Returns whether some rank was last seen in its main program, or waiting for others."""
+    running = [state for state in job.present if state.phase is Phase.RUNNING and not state.finished]
+    return any(state.pid for state in running + job.having(Role.WAITING))
 
 
 def _is_cut_short(job: Job) -> bool:
