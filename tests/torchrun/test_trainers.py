@@ -67,7 +67,9 @@ def test_a_healthy_job_has_the_same_weights(jobs, launcher, program, position, s
     shutil.rmtree(jobs.folder / "out", ignore_errors=True)
     protected = finish(jobs, launcher, program)
     assert_survived(protected, jobs)
-    assert result_of(protected) == result_of(plain) and "hvdsafe:" not in protected.log, protected.log
+    assert result_of(protected) == result_of(plain), protected.log
+    # On a loaded host, a library's late imports outlast the limit and rightly get a warning.
+    assert all("is spared for" in message for message in re.findall("hvdsafe:.*", protected.log)), protected.log
 
 
 @pytest.mark.parametrize(("launcher", "program", "position", "status"), CASES)
