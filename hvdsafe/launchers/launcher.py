@@ -70,6 +70,11 @@ def hold_connection(mailbox: int, copies: list[int]) -> None:
     open_mpi_connection.hold_until_closed(mailbox, copies)
 
 
+def abort_job(launcher_socket: int, status: int) -> None:
+    """Asks the launcher, over a dead rank's socket, to kill all ranks and exit with that status."""
+    mpich.abort_job(launcher_socket, status)
+
+
 def connections_to_peers(copies: list[int]) -> list[int]:
     """Returns those of a rank's connections that do not lead to the launcher."""
     return open_mpi_connection.to_peers(copies)

@@ -21,6 +21,14 @@ def pmi_socket() -> int | None:
     return None
 
 
+def abort_job(descriptor: int, status: int) -> None:
+    """Sends the PMI message of MPI_Abort."""
+    # Hydra 4.3 leaves the other ranks running if it has collected a rank's status before that rank's socket closes.
+    if "MPI_LOCALRANKID" in os.environ:  # srun gives ranks such a socket too, but speaks another protocol on it
+        with debug.ignoring(OSError):
+            os.write(descriptor, f"cmd=abort exitcode={status}\n".encode())
+
+
 def _launch_identity() -> str | None:
     if "PMI_RANK" not in os.environ:
         return None

@@ -340,3 +340,4 @@ class End(Message):
     status: int
     is_abort: bool  # or else what is left of a job that was interrupted
     root_causes: str = ""  # packed: the launcher should see these end first
+    misses_ranks: bool = False  # some have no monitor within reach, so only the launcher can end them

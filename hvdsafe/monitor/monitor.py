@@ -364,6 +364,8 @@ class Monitor:
             if not self._terminator.end(order.status, kills_descendants):
                 waited = duration(termination.RELEASE_LIMIT)
                 say(f"rank {self._node.rank} is still there {waited} after SIGKILL; its host may need a reboot.")
+            if order.misses_ranks and order.is_abort:
+                self._terminator.end_through_launcher(order.status)
             if self._follows_root_cause(order):
                 self._exit_delay.await_end_of_supervisor()
         finally:

@@ -91,6 +91,11 @@ class Terminator:
             time.sleep(_FOR_THE_OTHER_RANKS)
         return self._process.wait_for_death(RELEASE_LIMIT)
 
+    def end_through_launcher(self, status: int) -> None:
+        """Has the other ranks killed, where the launcher cannot be relied on to do so by itself."""
+        if self._descriptors.launcher_socket is not None:
+            launcher.abort_job(self._descriptors.launcher_socket, status)
+
     def _hide_the_end_from_peers(self) -> None:
         # Open MPI aborts in a rank whose peer's connection closes, and its status may reach the launcher first.
         self.connections = threads.run_within("copy", _FAMILY_LIMIT, self._process.copy_connections) or []

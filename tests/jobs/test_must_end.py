@@ -243,7 +243,7 @@ def test_one_rank_leaves(jobs, status, on):
 @portable
 def test_one_rank_never_reaches_init(jobs):
     outcome = jobs.drill("init_timeout", "--rank=0", ranks=3, startup_timeout=3)
-    assert_ended(outcome, "init_timeout", [0], status=(75, 9))  # MPICH reports its kill of the rank without a monitor
+    assert_ended(outcome, "init_timeout", [0])
 
 
 @slow

@@ -342,7 +342,8 @@ def test_a_monitor_that_leaves_the_report_to_another_ends_its_rank_by_that_repor
     simulation.is_claimed = True
     simulation.report_of_other = WrapUp("unreachable", (0,), "Rank 0 cannot be reached.", "report.txt", 10.0)
     assert simulation.run(605).orders(WrapUp) == [simulation.report_of_other] and simulation.reports == []
-    assert simulation.orders(End) == [End(75, is_abort=True, root_causes="0")]
+    are_lost_by_then = simulation.now > simulation.leader.job().limits.silence
+    assert simulation.orders(End) == [End(75, is_abort=True, root_causes="0", misses_ranks=are_lost_by_then)]
 
 
 @pytest.mark.parametrize(("fate", "root_causes"), [("crashed", "1"), ("vanished", "")])

@@ -95,8 +95,8 @@ class AbortProcedure:
         return True
 
     def _order_to_end(self) -> End:
-        culprits = (self._wrap_up_of_other or self._refined).culprits
-        return End(self._status, True, pack_ranks(end_order.root_causes(self._inquiry.job(), culprits)))
+        job, culprits = self._inquiry.job(), (self._wrap_up_of_other or self._refined).culprits
+        return End(self._status, True, pack_ranks(end_order.root_causes(job, culprits)), bool(job.having(Role.LOST)))
 
     def _attempt(self, stage: Stage, steps: Steps[None]) -> Steps[None]:
         self._pacer.enter(stage)

@@ -14,7 +14,7 @@ import math
 from typing import Callable
 
 from hvdsafe.diagnosis import certain, deadlines, deadlock, end_order
-from hvdsafe.diagnosis.roles import Job
+from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.diagnosis.rules import diagnose, on_request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.interface import Link
@@ -233,8 +233,9 @@ class Leader:
         options = self._assignment().options
         if options.action == "abort":
             self._pacer.enter(Stage.ENDED)
-            root_causes = pack_ranks(end_order.root_causes(self._inquiry.job(), culprits))
-            self._inquiry.tell(End(status or options.exit_code, is_abort, root_causes))
+            job = self._inquiry.job()
+            root_causes = pack_ranks(end_order.root_causes(job, culprits))
+            self._inquiry.tell(End(status or options.exit_code, is_abort, root_causes, bool(job.having(Role.LOST))))
         else:
             self._inquiry.tell(Release())
 
