@@ -8,7 +8,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from hvdsafe.diagnosis import end_order, gpus
+from hvdsafe.diagnosis import gpus
 from hvdsafe.diagnosis.refine import refine
 from hvdsafe.diagnosis.roles import Job, Role
 from hvdsafe.link import topology
@@ -26,7 +26,6 @@ from hvdsafe.monitor.lead.output import Output
 from hvdsafe.report import build, headline, render
 from hvdsafe.rescuing import coordinator, rescuers
 from hvdsafe.util import debug
-from hvdsafe.util.text import pack_ranks
 
 _SHORTEST_COPY = 1.0
 _FOR_THE_REPORT = 1.0
@@ -95,8 +94,7 @@ class AbortProcedure:
         return True
 
     def _order_to_end(self) -> End:
-        job, culprits = self._inquiry.job(), (self._wrap_up_of_other or self._refined).culprits
-        return End(self._status, True, pack_ranks(end_order.root_causes(job, culprits)), bool(job.having(Role.LOST)))
+        return self._inquiry.order_to_end(self._status, True, (self._wrap_up_of_other or self._refined).culprits)
 
     def _attempt(self, stage: Stage, steps: Steps[None]) -> Steps[None]:
         self._pacer.enter(stage)

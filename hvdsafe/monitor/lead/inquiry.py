@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from hvdsafe.diagnosis import end_order
+from hvdsafe.diagnosis.roles import Role
 from hvdsafe.link.rounds import HURRIED, Rounds
 from hvdsafe.model.causes import Traits
 from hvdsafe.model.evidence import NO_EVIDENCE, Evidence
-from hvdsafe.model.messages import Collect, Depth, WrapUp
+from hvdsafe.model.messages import Collect, Depth, End, WrapUp
 from hvdsafe.model.stages import Steps
 from hvdsafe.monitor.collect import collectors
 from hvdsafe.util.text import pack_ranks
@@ -21,6 +23,12 @@ _RECORD_LIMIT = 2.0
 
 
 class Inquiry(Rounds):
+    def order_to_end(self, status: int, is_abort: bool, culprits: tuple[int, ...]) -> End:
+        """Returns the order that ends the job as it stands now."""
+        job = self.job()
+        root_causes = pack_ranks(end_order.root_causes(job, culprits))
+        return End(status, is_abort, root_causes, misses_ranks=bool(job.having(Role.LOST)))
+
     def wrap_up(self, order: WrapUp) -> Steps[None]:
         yield from self.ask(order, self.reachable(), order.seconds + 2.0)
         yield from self.poll(is_hurried=True)  # a culprit may have gone on to its exit

@@ -13,13 +13,13 @@ from __future__ import annotations
 import math
 from typing import Callable
 
-from hvdsafe.diagnosis import certain, deadlines, deadlock, end_order
-from hvdsafe.diagnosis.roles import Job, Role
+from hvdsafe.diagnosis import certain, deadlines, deadlock
+from hvdsafe.diagnosis.roles import Job
 from hvdsafe.diagnosis.rules import diagnose, on_request
 from hvdsafe.jobdir.snapshots import Snapshots
 from hvdsafe.link.interface import Link
 from hvdsafe.model.causes import TRAITS, Cause
-from hvdsafe.model.messages import End, Examine, Measure, Release
+from hvdsafe.model.messages import Examine, Measure, Release
 from hvdsafe.model.stages import Pacer, Stage, Steps, Wait
 from hvdsafe.model.state import NEVER
 from hvdsafe.model.verdict import Spared, Verdict
@@ -233,9 +233,7 @@ class Leader:
         options = self._assignment().options
         if options.action == "abort":
             self._pacer.enter(Stage.ENDED)
-            job = self._inquiry.job()
-            root_causes = pack_ranks(end_order.root_causes(job, culprits))
-            self._inquiry.tell(End(status or options.exit_code, is_abort, root_causes, bool(job.having(Role.LOST))))
+            self._inquiry.tell(self._inquiry.order_to_end(status or options.exit_code, is_abort, culprits))
         else:
             self._inquiry.tell(Release())
 
