@@ -12,11 +12,13 @@ from tests.standins import build
 
 
 @pytest.fixture(autouse=True)
-def own_environment(monkeypatch, tmp_path):
+def own_environment(monkeypatch, tmp_path, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("HVDSAFE_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "2")
+    # A killed mpirun leaves its folder ompi.PID, and a later one with the same process id then fails to start.
+    monkeypatch.setenv("PRTE_MCA_prte_tmpdir_base", str(tmp_path_factory.mktemp("mpirun")))
 
 
 @pytest.fixture(scope="session")
