@@ -17,9 +17,10 @@ class Place(NamedTuple):
     module: str
     owner: str  # a class, or empty for the module itself
     function: str
-    # Both get the function's arguments.
+    # These get the function's arguments.
     before: Callable[..., None] | None = None
     after: Callable[..., None] | None = None
+    on_error: Callable[..., None] | None = None
 
 
 def _telling(original: Callable[..., Any], place: Place) -> Callable[..., Any]:
@@ -28,6 +29,7 @@ def _telling(original: Callable[..., Any], place: Place) -> Callable[..., Any]:
         try:
             result = original(*arguments, **keywords)
         except BaseException as error:
+            _tell(place.on_error, arguments, keywords)
             hooks.hide_frame(error)
             raise
         _tell(place.after, arguments, keywords)

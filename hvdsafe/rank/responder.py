@@ -11,6 +11,7 @@ from typing import Callable
 from hvdsafe.adapters.backend import Backend
 from hvdsafe.adapters.mpi import mpi_calls
 from hvdsafe.adapters.tensorflow import tf_step_count
+from hvdsafe.gpu.captures import captures
 from hvdsafe.gpu.probe import probe
 from hvdsafe.link.control import Control, Request
 from hvdsafe.model.evidence import NATIVE_THREAD_NAME, PythonFrame, PythonThread
@@ -108,7 +109,9 @@ class Responder:
             return Devices(tuple(probe.pci_bus_ids(0.2)))
         backend = self._backend()
         if isinstance(question, AskProbe):
-            return Probed(tuple(probe.run(question.seconds, backend.compute_stream if backend else None)))
+            compute_stream = backend.compute_stream if backend else None
+            with captures.held_off() as is_harmless:
+                return Probed(tuple(probe.run(question.seconds, compute_stream)) if is_harmless else ())
         if isinstance(question, KeepBackendRecord) and backend:
             backend.keep_own_record()
         if isinstance(question, Hold):

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import hvdsafe
+from hvdsafe.adapters import libraries
+from hvdsafe.gpu.captures import captures
 from hvdsafe.gpu.driver import Driver
 from hvdsafe.gpu.nvml import Gpu
 from hvdsafe.gpu.probe import probe
@@ -103,7 +105,12 @@ def graph_captures():
         with probe.beside_captures():
             answers.append(event.query())
 
+    def may_probe():
+        with captures.held_off() as is_harmless:
+            return is_harmless
+
     start()
+    libraries.follow()
     counter, event, answers = torch.ones(1, device="cuda").add_(1), torch.cuda.Event(), []
     event.record()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):  # all that is done to a healthy job
@@ -111,12 +118,14 @@ def graph_captures():
         reader = threading.Thread(target=query_beside_captures)
         reader.start()
         reader.join()
-        assert probe.pci_bus_ids(5) and answers == [True]
-    # That is why the probe waits until a limit has passed.
-    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert probe.pci_bus_ids(5) and answers == [True] and not may_probe()
+    assert may_probe()
+    # That is why the probe keeps out of captures.
+    broken = torch.cuda.CUDAGraph()
+    with pytest.raises(RuntimeError, match="capture"), torch.cuda.graph(broken):
         (found,) = probe.run(2)
         print(f"probe by {way} in a capture: {found.error or 'no error'}")
-    assert found.state is not ContextState.FAULT
+    assert found.state is not ContextState.FAULT and may_probe()
 
 
 def waits_to_be_killed():

@@ -13,6 +13,7 @@ import pytest
 from hvdsafe.drill.launch import local_torchrun
 from tests.jobs.harness import LIMIT, ROOT, assert_ended, assert_survived, victim
 from tests.nccl import jobs as nccl
+from tests.standins import build as standins
 
 slow = pytest.mark.slow
 either_first = pytest.mark.parametrize("first", ["hvdsafe", "pytorch"])
@@ -206,3 +207,9 @@ def test_different_calls_on_the_gpus_end_the_job_after_warn_after(run):
 )
 def test_a_healthy_job(run, jobs, event):
     assert_survived(run(event, on=0, warn_after=2), jobs)
+
+
+def test_examining_a_rank_leaves_its_graph_capture_whole(run, jobs):
+    env = {"VICTIM_LIBRARY": str(standins.preloaded("libwork", jobs.folder))}
+    assert_survived(run("native_work_in_a_capture", env=env), jobs)
+    assert "monitor 1: examining" in jobs.debug_log.read_text()

@@ -10,6 +10,7 @@ import time
 
 import company
 from common import LONG, main, rank, tell, touch, wait_for
+from work import native
 
 import hvdsafe
 from hvdsafe.drill.faults import block_for_ever, compute
@@ -169,7 +170,7 @@ def backlog():
         multiply()
 
 
-def captures():
+def captures(host_work=lambda: compute(0.3)):
     """In the strictest mode, which any careless call of another thread would break."""
     counter = ones(1)
     counter += 1  # its kernel is loaded outside the capture
@@ -178,7 +179,7 @@ def captures():
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.graph(captured):
             counter.add_(1)
-            compute(0.3)
+            host_work()
         captured.replay()
 
     torch.cuda.synchronize()
@@ -190,6 +191,7 @@ HEALTHY = {
     "nothing": lambda: None,
     "long_sleep": lambda: time.sleep(2 * LONG),
     "host_work": lambda: compute(LONG),
+    "native_work_in_a_capture": lambda: captures(lambda: native(LONG)),
     **{act.__name__: act for act in (evaluation, sleeps_between_launches, backlog, captures)},
 }
 
